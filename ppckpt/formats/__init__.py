@@ -1,0 +1,1 @@
+"""File formats. Nothing here knows about commits or models."""

@@ -1,0 +1,78 @@
+"""What a checkpoint holds, whichever program wrote it."""
+
+from __future__ import annotations
+
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from ppckpt.storage import Location
+from ppckpt.tensors import Tensor, verify
+from ppckpt.trees import tensors_in
+
+
+@dataclass
+class Weights:
+    """Sharded tensors are whole here. Nothing is read until a tensor is used."""
+
+    tensors: dict[str, Tensor]
+    # Each key's Paddle variable name, where the file tells it.
+    names: dict[str, str] = field(default_factory=dict)
+    # True if the keys are variable names (`linear_0.w_0`), not paths (`fc.weight`).
+    by_variable: bool = False
+    framework: str = "paddle"  # Or "torch": other names for statistics, transposed linear layers.
+    # Our static files list their variables in the order in which the program uses them.
+    use_order: list[str] | None = None
+
+
+class Contents(ABC):
+    """Each part is parsed when first asked for, and has lazy tensors for leaves."""
+
+    path: str
+    size: int  # Bytes on disk.
+
+    @abstractmethod
+    def read_weights(self) -> Weights: ...
+
+    @functools.cached_property
+    def weights(self) -> Weights:
+        return self.read_weights()
+
+    def optimizer(self) -> Any:
+        """As `paddle.load` would give it: a dict by slot name, a list of them, or None."""
+        return None
+
+    def states(self) -> dict[str, Any]:
+        return {}
+
+    def verify(self) -> None:
+        verify(tensors_in([self.weights.tensors, self.optimizer(), self.states()]))
+
+
+@dataclass
+class ParsedContents(Contents):
+    """For a format that is parsed in one go."""
+
+    path: str
+    size: int
+    parsed_weights: Weights
+    parsed_optimizer: Any = None
+    parsed_states: dict[str, Any] = field(default_factory=dict)
+
+    def read_weights(self) -> Weights:
+        return self.parsed_weights
+
+    def optimizer(self) -> Any:
+        return self.parsed_optimizer
+
+    def states(self) -> dict[str, Any]:
+        return self.parsed_states
+
+
+class Source(Protocol):
+    """A module that reads one foreign format."""
+
+    def read(self, location: Location, allow: Collection[str]) -> Contents | None:
+        """Open the file, folder or prefix, or return None if it is not in this format."""

@@ -1,0 +1,112 @@
+"""How `paddle.save` and `paddle.static.save` lay tensors out inside a pickle."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from ppckpt.errors import MismatchError
+from ppckpt.formats.contents import Weights
+from ppckpt.formats.pickles.allowed import checked_shape
+from ppckpt.formats.pickles.indexed import PickleFile
+from ppckpt.storage import File
+from ppckpt.tensors import FileTensor, Tensor, concatenated, reshaped
+
+NAME_TABLE = "StructuredToParameterName@@"
+SCHEDULER = "LR_Scheduler"
+MASTER_WEIGHTS = "master_weights"
+_SPLIT_TABLE = "UnpackBigParamInfor@@"
+# Keys under which training scripts commonly nest a model's state.
+_MODEL_KEYS = ("model", "state_dict", "model_state_dict", "net")
+
+
+def is_named_tensor(value: Any) -> bool:
+    """Outside a flat state dict, Paddle stores a tensor as `(name, array)`."""
+    return (
+        type(value) is tuple
+        and len(value) == 2
+        and isinstance(value[0], str)
+        and isinstance(value[1], Tensor)
+    )
+
+
+def state_dict_layout(tensors: Mapping[str, Any], names: Mapping[str, str]) -> dict[str, Any]:
+    """What `paddle.save` writes for a flat state dict."""
+    return {**tensors, NAME_TABLE: dict(names)}
+
+
+def without_layout(value: Any, file: File) -> Any:
+    """The value as `paddle.load` presents it: split tensors joined, names dropped."""
+    if isinstance(value, dict):
+        return {
+            key: item if type(item) is FileTensor else without_layout(item, file)
+            for key, item in _joined(value, file).items()
+            if key != NAME_TABLE
+        }
+    if is_named_tensor(value):
+        return value[1]
+    if type(value) in (list, tuple):
+        return type(value)(without_layout(item, file) for item in value)
+    return value
+
+
+def read_weights(pickle: PickleFile) -> Weights:
+    value, file = pickle.value, pickle.file
+    if is_named_tensor(value):
+        return Weights({value[0]: value[1]}, {value[0]: value[0]}, by_variable=True)
+    if not isinstance(value, dict):
+        kind = "single array" if isinstance(value, Tensor) else type(value).__name__
+        raise MismatchError(
+            f"{file.name} holds a {kind}, not named weights. Save a state dict instead."
+        )
+    if not any(isinstance(item, Tensor) or is_named_tensor(item) for item in value.values()):
+        nested = [key for key in _MODEL_KEYS if isinstance(value.get(key), dict)]
+        value = value[nested[0]] if nested else value
+    weights = Weights({}, use_order=pickle.meta.get("use_order"))
+    _collect(value, "", weights, file)
+    if not pickle.seal:
+        weights.tensors = {key: as_paddle_means(item) for key, item in weights.tensors.items()}
+    # Without names, the keys are either variable names or someone's own; loaders try both.
+    weights.by_variable = not weights.names and NAME_TABLE not in value
+    return weights
+
+
+def as_paddle_means(tensor: Tensor) -> Tensor:
+    """Paddle has no uint16: in its files, that is bfloat16."""
+    if tensor.dtype == "uint16":
+        tensor.dtype = "bfloat16"
+    return tensor
+
+
+def _collect(value: dict[Any, Any], prefix: str, weights: Weights, file: File) -> None:
+    table = value.get(NAME_TABLE)
+    table = table if isinstance(table, dict) else {}
+    for key, item in _joined(value, file).items():
+        name = table.get(key)
+        if is_named_tensor(item):
+            name, item = item
+        if isinstance(item, Tensor):
+            weights.tensors[f"{prefix}{key}"] = item
+            if isinstance(name, str):
+                weights.names[f"{prefix}{key}"] = name
+        elif isinstance(item, dict) and key != NAME_TABLE:
+            _collect(item, f"{prefix}{key}.", weights, file)
+
+
+def _joined(value: dict[Any, Any], file: File) -> dict[Any, Any]:
+    """Below protocol 4, Paddle splits a tensor of over 1 GiB into flat slices."""
+    if _SPLIT_TABLE not in value:
+        return value
+    value = dict(value)
+    try:
+        for key, info in value.pop(_SPLIT_TABLE).items():
+            parts = [value.pop(name) for name in info["slices"]]
+            shape = checked_shape(info["OriginShape"])
+            flat = concatenated(parts, 0)
+            if flat.shape != (math.prod(shape),) or any(
+                (part.dtype, len(part.shape)) != (flat.dtype, 1) for part in parts
+            ):
+                raise ValueError("the slices do not add up")
+            value[key] = reshaped(flat, shape)
+    except (ValueError, TypeError, LookupError, AttributeError) as error:
+        raise file.damaged("the slices of a large tensor do not fit together") from error
+    return value

@@ -1,0 +1,1 @@
+"""Pickles, read without running code and written without a copy of their tensors."""

@@ -1,0 +1,30 @@
+"""What a pickle may hold. The writer refuses whatever the reader would."""
+
+from typing import Any
+
+import numpy as np
+
+MAX_DEPTH = 100
+MAX_VALUES = 4_000_000
+MAX_CONTAINERS = 2_000_000
+MAX_STEPS = 16_000_000
+MAX_INT_BYTES = 1024
+MAX_AXES = 32
+ARRAY_KINDS = "biufcSU"
+
+_KEY_TYPES = (str, int, float, complex, bytes, type(None), np.generic)
+_MAX_KEY_ITEMS = 64
+
+
+def is_plain_key(key: Any) -> bool:
+    """A scalar or a small tuple. Hashing a deep or much shared one can crash or hang Python."""
+    pending = [key]
+    for _ in range(_MAX_KEY_ITEMS):
+        item = pending.pop()
+        if type(item) in (tuple, frozenset) and len(item) < _MAX_KEY_ITEMS:
+            pending.extend(item)
+        elif not isinstance(item, _KEY_TYPES):
+            return False
+        if not pending:
+            return True
+    return False

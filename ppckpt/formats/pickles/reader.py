@@ -1,0 +1,359 @@
+"""The one pickle reader. It walks the opcodes, steps over tensor data and runs no code."""
+
+import codecs
+import copy
+import pickle as op
+import struct
+from collections import deque
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ppckpt.errors import CheckpointError
+from ppckpt.formats.pickles import allowed, limits
+from ppckpt.formats.pickles.allowed import Blob, Named, RefusedClassError, Unfinished
+from ppckpt.storage import File
+from ppckpt.tensors import Tensor
+from ppckpt.trees import materialize
+
+_WINDOW = 8 << 10
+_LONG_BYTES = 256
+_LONG_TEXT = 4 << 10
+# Shared references may repeat data, but not without bound.
+_MAX_EXPANSION = 64
+_PLAIN = frozenset({int, float, bool, type(None), complex})
+
+_CONSTANTS = {op.NONE: None, op.NEWTRUE: True, op.NEWFALSE: False, op.EMPTY_TUPLE: ()}
+_NUMBERS = {op.BININT: "<i", op.BININT1: "<B", op.BININT2: "<H", op.BINFLOAT: ">d"}
+_RUNS = {  # The format of the length, and the encoding of what follows.
+    op.SHORT_BINUNICODE: ("<B", "utf-8"),
+    op.BINUNICODE: ("<I", "utf-8"),
+    op.BINUNICODE8: ("<Q", "utf-8"),
+    op.SHORT_BINSTRING: ("<B", "latin1"),
+    op.BINSTRING: ("<I", "latin1"),
+    op.SHORT_BINBYTES: ("<B", None),
+    op.BINBYTES: ("<I", None),
+    op.BINBYTES8: ("<Q", None),
+    op.BYTEARRAY8: ("<Q", None),
+}
+
+
+@dataclass
+class _UserObject:
+    """A class that the user allowed, or an instance of one."""
+
+    value: Any
+
+
+def read_pickle(
+    file: File,
+    *,
+    allow: Collection[str] = (),
+    stand_ins: Mapping[str, Callable[..., Any]] | None = None,
+    persistent: Callable[[Any], Any] | None = None,
+    data_size: int | None = None,
+) -> Any:
+    """Return a pickle's value, with a lazy `Tensor` in place of each array.
+
+    `allow` names classes that the user trusts: these are imported and run. `stand_ins` adds a
+    format's own globals; an `Unfinished` that one returns is given the object's state, and a global
+    used as a value arrives as a `Named`. `persistent` resolves persistent ids. `data_size` is the
+    size of the tensor data, if that lies outside `file`.
+    """
+    machine = _Machine(file, allow, stand_ins or {}, persistent, data_size or 0)
+    try:
+        return machine.finish(machine.run(), 0)
+    except (CheckpointError, MemoryError):
+        raise
+    except Exception as error:
+        cause = error if type(error) is ValueError else "the pickle is malformed"
+        raise file.damaged(f"{cause} (near byte {machine.offset:,})") from error
+
+
+class _Machine:
+    def __init__(
+        self,
+        file: File,
+        allow: Collection[str],
+        stand_ins: Mapping[str, Callable[..., Any]],
+        persistent: Callable[[Any], Any] | None,
+        data_size: int,
+    ) -> None:
+        self.file = file
+        self.allow = allow
+        self.stand_ins = stand_ins
+        self.persistent = persistent
+        self.window, self.window_start, self.at = b"", 0, 0
+        self.stack: list[Any] = []
+        self.marks: list[int] = []
+        self.memo: dict[int, Any] = {}
+        self.values_left = self.copies_left = limits.MAX_VALUES
+        self.containers_left = limits.MAX_CONTAINERS
+        self.bytes_left = _MAX_EXPANSION * (file.size + data_size) + (64 << 20)
+
+    @property
+    def offset(self) -> int:
+        return self.window_start + self.at
+
+    def run(self) -> Any:
+        for _ in range(limits.MAX_STEPS):
+            if self.at >= len(self.window):
+                self.refill(1)
+            code = self.window[self.at]
+            self.at += 1
+            action = _ACTIONS[code]
+            if action is not None:
+                action(self)
+            elif code == op.STOP[0] and len(self.stack) == 1 and not self.marks:
+                return self.stack[0]
+            else:
+                raise ValueError(f"the pickle has a stray opcode {code:#04x}")
+        raise ValueError(f"it has more than {limits.MAX_STEPS:,} opcodes")
+
+    def refill(self, needed: int) -> None:
+        if len(self.marks) > 10 * limits.MAX_DEPTH:
+            raise ValueError(f"it is nested more than {limits.MAX_DEPTH} deep")
+        start = self.offset
+        self.window = self.file.read(start, max(needed, min(_WINDOW, self.file.size - start)))
+        self.window_start, self.at = start, 0
+
+    def take(self, size: int) -> bytes:
+        if self.at + size > len(self.window):
+            self.refill(size)
+        self.at += size
+        return self.window[self.at - size : self.at]
+
+    def number(self, layout: str) -> Any:
+        if layout == "<B":
+            return self.take(1)[0]
+        return struct.unpack(layout, self.take(struct.calcsize(layout)))[0]
+
+    def line(self) -> bytes:
+        if self.window.find(b"\n", self.at) < 0:
+            self.refill(1)
+        end = self.window.find(b"\n", self.at)
+        if end < 0:
+            raise ValueError("a line of the pickle has no end")
+        return self.take(end + 1 - self.at)[:-1]
+
+    def push_run(self, layout: str, encoding: str | None) -> None:
+        size = self.number(layout)
+        if size <= (_LONG_TEXT if encoding else _LONG_BYTES):
+            data = self.take(size)
+            self.stack.append(data.decode(encoding, "surrogatepass") if encoding else data)
+            return
+        if self.offset + size > self.file.size:
+            raise self.file.cut_short(self.offset + size)
+        self.stack.append(Blob(self.file, self.offset, size, encoding))
+        self.at += size
+
+    def push_long(self, layout: str) -> None:
+        size = self.number(layout)
+        if size > limits.MAX_INT_BYTES:
+            raise ValueError(f"an integer has more than {limits.MAX_INT_BYTES} bytes")
+        self.stack.append(int.from_bytes(self.take(size), "little", signed=True))
+
+    def push_container(self, container: Any) -> None:
+        self.containers_left -= 1
+        if self.containers_left < 0:
+            raise ValueError(f"it has more than {limits.MAX_CONTAINERS:,} containers")
+        self.stack.append(container)
+
+    def pop(self, count: int | None = None) -> list[Any]:
+        """The last `count` values, or those since the mark."""
+        start = self.marks.pop() if count is None else len(self.stack) - count
+        if not 0 <= start <= len(self.stack):
+            raise ValueError("the pickle uses a value that it never made")
+        values = self.stack[start:]
+        del self.stack[start:]
+        return values
+
+    def remember(self, index: int) -> None:
+        if len(self.memo) >= limits.MAX_VALUES:
+            raise ValueError(f"it has more than {limits.MAX_VALUES:,} values")
+        self.memo[index] = self.stack[-1]
+
+    def fill(self, method: str, kinds: Any, items: list[Any]) -> None:
+        target = self.stack[-1]
+        if isinstance(target, _UserObject):
+            target, items = target.value, [self.real(item) for item in items]
+        elif not isinstance(target, kinds):
+            raise ValueError("the pickle adds to something that is not a container")
+        if method == "setitems":
+            for key, value in zip(allowed.checked_keys(items[::2]), items[1::2], strict=True):
+                target[key] = value
+        else:
+            getattr(target, method)(allowed.checked_keys(items) if kinds is set else items)
+
+    def push_dict(self, items: list[Any]) -> None:
+        self.push_container({})
+        self.fill("setitems", dict, items)
+
+    def push_global(self, module: Any, name: Any) -> None:
+        if type(module) is not str or type(name) is not str:
+            raise ValueError("the name of a class is not a string")
+        full = allowed.canonical_name(module, name)
+        found: Any = allowed.built_in(full)
+        if full in self.stand_ins:
+            found = Named(full, self.stand_ins[full])
+        elif found is None and full in self.allow:
+            try:
+                found = _UserObject(allowed.import_class(module, name))
+            except (ImportError, AttributeError) as error:
+                raise RefusedClassError(
+                    f"{self.file.name} needs {full}, which cannot be imported: {error}. "
+                    "Install or define it first."
+                ) from error
+        if found is None:
+            raise RefusedClassError(
+                f"{self.file.name} names {full!r}, which is not on the allow-list: building it "
+                f"could run code. If you trust the file, pass allow=[{full!r}] or add the name "
+                "to Global.allow_classes."
+            )
+        self.stack.append(found)
+
+    def call(self, *, new: bool) -> None:
+        function, arguments = self.pop(2)
+        if type(arguments) is not tuple:
+            raise ValueError("the arguments of a call are not a tuple")
+        self.copies_left -= sum(
+            len(a) for a in arguments if isinstance(a, list | tuple | dict | set)
+        )
+        self.bytes_left -= sum(
+            a.size if type(a) is Blob else len(a)
+            for a in arguments
+            if type(a) in (Blob, str, bytes)
+        )
+        if self.copies_left < 0 or self.bytes_left < 0:
+            raise ValueError("it repeats its values far beyond its own size")
+        if isinstance(function, _UserObject):
+            kind, arguments = function.value, self.real(arguments)
+            made = kind.__new__(kind, *arguments) if new else kind(*arguments)
+            self.push_container(_UserObject(made))
+        elif isinstance(function, Named) and function.call is not None:
+            self.push_container(function.call(*arguments))
+        else:
+            raise ValueError("the pickle calls something that is not callable")
+
+    def build(self) -> None:
+        state = self.stack.pop()
+        target = self.stack[-1]
+        if isinstance(target, Unfinished):
+            target.build(state)
+        elif isinstance(target, _UserObject):
+            _set_state(target.value, self.real(state))
+        elif not isinstance(target, dict):  # PyTorch hangs version numbers on its OrderedDicts.
+            raise ValueError("the pickle sets the state of a plain value")
+
+    def push_persistent(self) -> None:
+        if self.persistent is None:
+            raise ValueError("the pickle refers to data outside itself")
+        self.stack[-1] = self.persistent(self.stack[-1])
+
+    def real(self, value: Any) -> Any:
+        return materialize(self.finish(value, 0))
+
+    def finish(self, value: Any, depth: int) -> Any:
+        """Replace the reader's own placeholders, within the limits on depth and size."""
+        self.values_left -= 1
+        if self.values_left < 0 or self.bytes_left < 0:
+            raise ValueError(
+                f"it expands to more than {limits.MAX_VALUES:,} values, "
+                f"or to more than {_MAX_EXPANSION} times its size"
+            )
+        kind = type(value)
+        if kind is str or kind in _PLAIN:
+            return value
+        if isinstance(value, Tensor):
+            self.bytes_left -= value.nbytes
+            return value if self.bytes_left >= 0 else self.finish(None, depth)
+        if depth > limits.MAX_DEPTH + 1:
+            raise ValueError(f"it is nested more than {limits.MAX_DEPTH} deep")
+        if isinstance(value, dict):
+            rebuilt = copy.copy(value)
+            for key, item in value.items():
+                rebuilt[key] = self.finish(item, depth + 1)
+            return rebuilt
+        if kind in (list, tuple, deque):
+            items = [self.finish(item, depth + 1) for item in value]
+            return deque(items, value.maxlen) if kind is deque else kind(items)
+        if kind is Blob:
+            self.bytes_left -= value.size
+            return value.load()
+        if isinstance(value, Unfinished):
+            if value.value is None:
+                raise ValueError("an object is never given its content")
+            return self.finish(value.value, depth + 1)
+        if kind is Named:
+            raise ValueError(f"it holds the class {value.name} as a value")
+        return value.value if kind is _UserObject else value
+
+
+def _set_state(target: Any, state: Any) -> None:
+    if hasattr(target, "__setstate__"):
+        target.__setstate__(state)
+        return
+    attributes, slots = state if isinstance(state, tuple) else (state, None)
+    for name, value in {**(attributes or {}), **(slots or {})}.items():
+        object.__setattr__(target, name, value)
+
+
+def _text_int(line: bytes) -> int:
+    return {b"00": False, b"01": True}[line] if line in (b"00", b"01") else int(line.rstrip(b"L"))
+
+
+def _actions() -> list[Callable[[_Machine], object] | None]:
+    table: dict[bytes, Callable[..., object]] = {
+        op.PROTO: lambda m: m.take(1),
+        op.FRAME: lambda m: m.take(8),
+        op.MARK: lambda m: m.marks.append(len(m.stack)),
+        op.POP: lambda m: m.stack.pop(),
+        op.POP_MARK: lambda m: m.pop(),
+        op.DUP: lambda m: m.stack.append(m.stack[-1]),
+        op.LONG1: lambda m: m.push_long("<B"),
+        op.LONG4: lambda m: m.push_long("<I"),
+        op.EMPTY_LIST: lambda m: m.push_container([]),
+        op.EMPTY_DICT: lambda m: m.push_container({}),
+        op.EMPTY_SET: lambda m: m.push_container(set()),
+        op.FROZENSET: lambda m: m.push_container(frozenset(allowed.checked_keys(m.pop()))),
+        op.LIST: lambda m: m.push_container(m.pop()),
+        op.DICT: lambda m: m.push_dict(m.pop()),
+        op.TUPLE: lambda m: m.push_container(tuple(m.pop())),
+        op.TUPLE1: lambda m: m.push_container(tuple(m.pop(1))),
+        op.TUPLE2: lambda m: m.push_container(tuple(m.pop(2))),
+        op.TUPLE3: lambda m: m.push_container(tuple(m.pop(3))),
+        op.APPEND: lambda m: m.fill("extend", list | deque, m.pop(1)),
+        op.APPENDS: lambda m: m.fill("extend", list | deque, m.pop()),
+        op.ADDITEMS: lambda m: m.fill("update", set, m.pop()),
+        op.SETITEM: lambda m: m.fill("setitems", dict, m.pop(2)),
+        op.SETITEMS: lambda m: m.fill("setitems", dict, m.pop()),
+        op.MEMOIZE: lambda m: m.remember(len(m.memo)),
+        op.BINPUT: lambda m: m.remember(m.number("<B")),
+        op.LONG_BINPUT: lambda m: m.remember(m.number("<I")),
+        op.BINGET: lambda m: m.stack.append(m.memo[m.number("<B")]),
+        op.LONG_BINGET: lambda m: m.stack.append(m.memo[m.number("<I")]),
+        op.GLOBAL: lambda m: m.push_global(m.line().decode(), m.line().decode()),
+        op.STACK_GLOBAL: lambda m: m.push_global(*m.pop(2)),
+        op.REDUCE: lambda m: m.call(new=False),
+        op.NEWOBJ: lambda m: m.call(new=True),
+        op.BUILD: _Machine.build,
+        op.BINPERSID: _Machine.push_persistent,
+        # Protocols 0 and 1 spell these as text.
+        op.PUT: lambda m: m.remember(int(m.line())),
+        op.GET: lambda m: m.stack.append(m.memo[int(m.line())]),
+        op.INT: lambda m: m.stack.append(_text_int(m.line())),
+        op.LONG: lambda m: m.stack.append(_text_int(m.line())),
+        op.FLOAT: lambda m: m.stack.append(float(m.line())),
+        op.UNICODE: lambda m: m.stack.append(m.line().decode("raw-unicode-escape")),
+        op.STRING: lambda m: m.stack.append(codecs.decode(m.line()[1:-1], "unicode-escape")),
+    }
+    for code, constant in _CONSTANTS.items():
+        table[code] = lambda m, constant=constant: m.stack.append(constant)
+    for code, layout in _NUMBERS.items():
+        table[code] = lambda m, layout=layout: m.stack.append(m.number(layout))
+    for code, (layout, encoding) in _RUNS.items():
+        table[code] = lambda m, layout=layout, encoding=encoding: m.push_run(layout, encoding)
+    return [table.get(bytes([code])) for code in range(256)]
+
+
+_ACTIONS = _actions()

@@ -1,0 +1,44 @@
+"""Runs jobs that release the GIL (reads, hashes, copies) on a few threads."""
+
+import os
+import threading
+from collections.abc import Callable, Sequence
+
+Job = Callable[[], object]
+
+# Past this many threads, memory bandwidth is the limit.
+_MAX_THREADS = 8
+
+
+def thread_count() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(cores or 1, _MAX_THREADS)
+
+
+def run_jobs(jobs: Sequence[Job]) -> None:
+    """Run every job, or raise the first failure. No job is still running on return."""
+    waiting = iter(jobs)
+    failures: list[BaseException] = []
+
+    def work() -> None:
+        try:
+            for job in waiting:
+                if failures:
+                    return
+                job()
+        except BaseException as error:
+            failures.append(error)
+
+    threads = []
+    for _ in range(min(thread_count(), len(jobs)) - 1):
+        thread = threading.Thread(target=work, name="ppckpt-worker")
+        try:
+            thread.start()
+        except RuntimeError:  # Out of threads, or the interpreter is exiting.
+            break
+        threads.append(thread)
+    work()
+    for thread in threads:
+        thread.join()
+    if failures:
+        raise failures[0]

@@ -1,0 +1,42 @@
+"""Where bytes live: the local disk, or anything that fsspec reaches."""
+
+import os
+import re
+
+from ppckpt.errors import ConfigError
+from ppckpt.storage.base import Entry, File, Location, Lock, LockHeldError, Span, Storage, Writable
+from ppckpt.storage.local import LocalStorage
+
+__all__ = [
+    "Entry",
+    "File",
+    "Location",
+    "Lock",
+    "LockHeldError",
+    "PathLike",
+    "Span",
+    "Storage",
+    "Writable",
+    "locate",
+]
+
+PathLike = str | os.PathLike[str] | Location
+
+_LOCAL = LocalStorage()
+_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
+
+
+def locate(path: PathLike) -> Location:
+    """Turn a path, as a person typed it, into a location that survives a change of directory."""
+    if isinstance(path, Location):
+        return path
+    if not isinstance(path, str | os.PathLike):
+        raise ConfigError(f"A path must be a string or os.PathLike, not {path!r}.")
+    text = os.fsdecode(path).strip().removeprefix("file://")
+    if not text or "\0" in text:
+        raise ConfigError(f"{os.fsdecode(path)!r} is not a path. Give a file or a directory.")
+    if _URL.match(text):
+        from ppckpt.storage.remote import locate_url
+
+        return locate_url(text)
+    return Location(_LOCAL, os.path.abspath(os.path.expanduser(text)))

@@ -1,0 +1,45 @@
+"""Nested dicts, lists and tuples, with tensors among their leaves."""
+
+import copy
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from ppckpt.tensors import Tensor, verify
+
+Path = tuple[Any, ...]
+
+
+def map_leaves(tree: Any, change: Callable[[Any], Any]) -> Any:
+    """Rebuild a tree with each leaf changed. The tree itself is left alone."""
+    if isinstance(tree, dict):
+        rebuilt = copy.copy(tree)
+        for key, value in tree.items():
+            rebuilt[key] = map_leaves(value, change)
+        return rebuilt
+    if type(tree) in (list, tuple):
+        return type(tree)(map_leaves(value, change) for value in tree)
+    if type(tree) is deque:
+        return deque((map_leaves(value, change) for value in tree), tree.maxlen)
+    return change(tree)
+
+
+def leaves(tree: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    if isinstance(tree, dict):
+        for key, value in tree.items():
+            yield from leaves(value, (*path, key))
+    elif type(tree) in (list, tuple, deque):
+        for index, value in enumerate(tree):
+            yield from leaves(value, (*path, index))
+    else:
+        yield path, tree
+
+
+def tensors_in(tree: Any) -> list[Tensor]:
+    return [leaf for _, leaf in leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def materialize(tree: Any) -> Any:
+    """The tree with each tensor verified and read into a NumPy array."""
+    verify(tensors_in(tree))
+    return map_leaves(tree, lambda leaf: leaf.copy() if isinstance(leaf, Tensor) else leaf)
