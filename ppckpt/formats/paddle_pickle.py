@@ -16,7 +16,7 @@ SCHEDULER = "LR_Scheduler"
 MASTER_WEIGHTS = "master_weights"
 _SPLIT_TABLE = "UnpackBigParamInfor@@"
 # Keys under which training scripts commonly nest a model's state.
-_MODEL_KEYS = ("model", "state_dict", "model_state_dict", "net")
+_MODEL_KEYS = ("model", "state_dict", "model_state_dict", "model_state", "net", "module")
 
 
 def is_named_tensor(value: Any) -> bool:
@@ -49,6 +49,11 @@ def without_layout(value: Any, file: File) -> Any:
     return value
 
 
+def model_key(value: dict[Any, Any]) -> str | None:
+    """The key under which a training script nested the weights, if it did."""
+    return next((key for key in _MODEL_KEYS if isinstance(value.get(key), dict)), None)
+
+
 def read_weights(pickle: PickleFile) -> Weights:
     value, file = pickle.value, pickle.file
     if is_named_tensor(value):
@@ -58,9 +63,8 @@ def read_weights(pickle: PickleFile) -> Weights:
         raise MismatchError(
             f"{file.name} holds a {kind}, not named weights. Save a state dict instead."
         )
-    if not any(isinstance(item, Tensor) or is_named_tensor(item) for item in value.values()):
-        nested = [key for key in _MODEL_KEYS if isinstance(value.get(key), dict)]
-        value = value[nested[0]] if nested else value
+    nested = None if pickle.seal else model_key(value)
+    value = value if nested is None else value[nested]
     weights = Weights({}, use_order=pickle.meta.get("use_order"))
     _collect(value, "", weights, file)
     if not pickle.seal:

@@ -47,6 +47,10 @@ class Unfinished:
         self.value = state
 
 
+class Record(Unfinished):
+    """Stands in for a dataclass. As a value it becomes the dict of its fields; as a key it stays."""
+
+
 @dataclass(frozen=True)
 class Named:
     """A global that a pickle named, and what calling it means here."""
@@ -148,7 +152,7 @@ def _static_tensor(expression: Any, scope: Any) -> Any:
 
 def checked_keys(keys: Iterable[Any]) -> list[Any]:
     keys = [key.load() if type(key) is Blob and key.size <= 1 << 20 else key for key in keys]
-    if not all(type(key) is str or limits.is_plain_key(key) for key in keys):
+    if not all(type(key) in (str, Record) or limits.is_plain_key(key) for key in keys):
         raise ValueError("a key is neither a scalar nor a small tuple")
     return keys
 

@@ -49,16 +49,16 @@ def read_pickle(
     file: File,
     *,
     allow: Collection[str] = (),
-    stand_ins: Mapping[str, Callable[..., Any]] | None = None,
+    stand_ins: Mapping[str, Callable[..., Any] | str] | None = None,
     persistent: Callable[[Any], Any] | None = None,
     data_size: int | None = None,
 ) -> Any:
     """Return a pickle's value, with a lazy `Tensor` in place of each array.
 
     `allow` names classes that the user trusts: these are imported and run. `stand_ins` adds a
-    format's own globals; an `Unfinished` that one returns is given the object's state, and a global
-    used as a value arrives as a `Named`. `persistent` resolves persistent ids. `data_size` is the
-    size of the tensor data, if that lies outside `file`.
+    format's own globals; an `Unfinished` that one returns is given the object's state, and a string
+    takes the place of a global that is only a constant. `persistent` resolves persistent ids.
+    `data_size` is the size of the tensor data, if that lies outside `file`.
     """
     machine = _Machine(file, allow, stand_ins or {}, persistent, data_size or 0)
     try:
@@ -75,7 +75,7 @@ class _Machine:
         self,
         file: File,
         allow: Collection[str],
-        stand_ins: Mapping[str, Callable[..., Any]],
+        stand_ins: Mapping[str, Callable[..., Any] | str],
         persistent: Callable[[Any], Any] | None,
         data_size: int,
     ) -> None:
@@ -195,7 +195,8 @@ class _Machine:
         full = allowed.canonical_name(module, name)
         found: Any = allowed.built_in(full)
         if full in self.stand_ins:
-            found = Named(full, self.stand_ins[full])
+            stand_in = self.stand_ins[full]
+            found = stand_in if isinstance(stand_in, str) else Named(full, stand_in)
         elif found is None and full in self.allow:
             try:
                 found = _UserObject(allowed.import_class(module, name))

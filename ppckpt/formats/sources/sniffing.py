@@ -1,0 +1,78 @@
+"""Tells what a file is from its first bytes."""
+
+import re
+
+from ppckpt.errors import CorruptCheckpointError
+from ppckpt.storage import File
+
+_HEAD_BYTES = 512
+_PICKLE = re.compile(rb"\x80[\x02-\x05]|\(dp?\d*\n|\}[q(]|ccollections\nOrderedDict\n")
+_LEGACY_TORCH = rb"\x80.(\x95.{8})?\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19"
+_SAFETENSORS = re.compile(rb".{4}\0{4}\{", re.DOTALL)
+_OUR_MARK = b"ppckpt"
+
+_FETCH = "The download failed: fetch the file again from its direct link."
+_UNPACK = "Unpack it, and give the path of the weights inside."
+_KINDS = (
+    (rb"\Z", "empty (0 bytes), so it is damaged", "Copy it again, or use another checkpoint."),
+    (
+        rb"version https://(git-lfs|hawser)",
+        "a Git LFS pointer, not the weights",
+        "Run `git lfs pull` in its repository.",
+    ),
+    (rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|head|body|!--|script|meta)", "an HTML page", _FETCH),
+    (rb"\s*<(\?xml|Error)", "an XML page, such as a server's error", _FETCH),
+    (
+        rb"\s*\{\s*\"",
+        "JSON text, not weights",
+        "Give the path of the weights, or fetch them again.",
+    ),
+    (rb"PK(\x03\x04|\x05\x06)", "a zip archive", _UNPACK),
+    (rb".{257}ustar", "a tar archive", _UNPACK),
+    (rb"\x1f\x8b", "a gzip archive", _UNPACK),
+    (rb"BZh|\xfd7zXZ|\x28\xb5\x2f\xfd|7z\xbc\xaf|Rar!", "a compressed archive", _UNPACK),
+    (
+        _LEGACY_TORCH,
+        "in the legacy format of PyTorch before 1.6",
+        "Load it with PyTorch and save it again with torch.save.",
+    ),
+    (rb"\x93NUMPY", "a single NumPy array, not named weights", "Save a state dict instead."),
+    (rb"\x89HDF", "an HDF5 file", "Convert it to safetensors."),
+    (
+        rb"\n.{1,5}\x08\x00\x10\xff{9}\x01",
+        "a Paddle program, which holds no weights",
+        "Give the path of the .pdparams or .pdiparams that belongs to it.",
+    ),
+    (rb"\0+\Z", "damaged: it starts with nothing but zeros", "Use another copy or checkpoint."),
+)
+
+
+def head(file: File, size: int = _HEAD_BYTES) -> bytes:
+    return file.read(0, min(size, file.size))
+
+
+def is_safetensors(file: File) -> bool:
+    return _SAFETENSORS.match(head(file, 9)) is not None
+
+
+def is_paddle_pickle(file: File) -> bool:
+    """A guess from the first bytes. One of our own files counts even if its start is damaged."""
+    start = head(file, 32)
+    if start[7:13] == _OUR_MARK:
+        return True
+    # The length of a safetensors header can spell the start of a pickle.
+    if _SAFETENSORS.match(start) or re.match(_LEGACY_TORCH, start, re.DOTALL):
+        return False
+    return _PICKLE.match(start) is not None
+
+
+def unreadable(file: File) -> CorruptCheckpointError:
+    """The error for a file that no source recognised."""
+    start = head(file)
+    for pattern, kind, advice in _KINDS:
+        if re.match(pattern, start, re.DOTALL):
+            return CorruptCheckpointError(f"{file.name} is {kind}. {advice}")
+    return CorruptCheckpointError(
+        f"{file.name} is damaged, or is not a checkpoint: it starts with {start[:16]!r}. Give a "
+        "Paddle checkpoint or export, a safetensors file or a PyTorch .pth."
+    )
