@@ -57,6 +57,7 @@ _TEXT_KEYS = {
 
 # Above the likeness of other projects' keys to ours (eval_batch_step, save_batch_step: 0.8).
 _NEAR_MISS_LIKENESS = 0.84
+_LONGEST_KEY = 100
 
 
 def holds_text(spelling: object) -> bool:
@@ -71,11 +72,12 @@ def spellings_of(spelling: str) -> list[str]:
 def near_miss(key: object, known: Iterable[object]) -> str | None:
     """Return the known key that `key` is probably a misspelling of."""
     names = [name for name in known if isinstance(name, str)]
-    if not isinstance(key, str) or key in names:
+    if not isinstance(key, str) or key in names or len(key) > _LONGEST_KEY:
         return None
     by_lower_case = {name.lower(): name for name in names}
     typed = key.strip().lower().replace("-", "_")
     close = difflib.get_close_matches(typed, by_lower_case, n=1, cutoff=_NEAR_MISS_LIKENESS)
     # Two swapped letters leave a short key too unlike its original for difflib.
-    close = close or [name for name in by_lower_case if sorted(name) == sorted(typed)]
+    swapped = (typed[:n] + typed[n + 1] + typed[n] + typed[n + 2 :] for n in range(len(typed) - 1))
+    close = close or [name for name in swapped if name in by_lower_case]
     return by_lower_case[close[0]] if close else None

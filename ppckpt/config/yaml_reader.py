@@ -45,8 +45,8 @@ class _Loader(yaml.SafeLoader):
 _Loader.add_implicit_resolver(
     _TAG + "float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
 )
-_Loader.add_constructor(_TAG + "python/tuple", lambda loader, node: loader.construct_sequence(node))
-_Loader.add_constructor(_TAG + "value", lambda loader, node: loader.construct_scalar(node))
+# yaml.dump marks tuples like this, and PaddleOCR dumps its config into each run directory.
+_Loader.add_constructor(_TAG + "python/tuple", yaml.SafeLoader.construct_yaml_seq)
 
 
 def read_document(data: bytes, source: str) -> Any:

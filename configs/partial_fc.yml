@@ -1,0 +1,53 @@
+# ArcFace on handwritten digits, with the classes split across the launcher's ranks.
+# A run that stops on any number of ranks goes on with any other.
+# docs/config.md describes the Global keys, and docs/training.md the rest.
+Global:
+  mode: partial_fc
+  epoch_num: 12
+  seed: 2024
+  image_shape: [1, 8, 8]
+  print_batch_step: 20
+  use_visualdl: false
+
+  # Where to start.
+  checkpoints:
+  auto_resume: true
+  pretrained_model:
+
+  # What to save, and what to keep.
+  save_model_dir: ./output/partial_fc
+  save_epoch_step: 1
+  save_batch_step: 100
+  keep_checkpoint_max: 3
+  main_indicator: acc
+  async_save: false
+  check_finite: true
+
+Arch:
+  name: NarrowResNet
+  class_num: 10
+  width: 16
+  dropout: 0.1
+
+PartialFC:
+  embedding_size: 32
+  scale: 16
+  margin: 0.3
+
+Optimizer:
+  momentum: 0.9
+  weight_decay: 5e-4
+  lr:
+    learning_rate: 0.02
+    warmup_epoch: 1
+    decay_epochs: [8, 11]
+
+DataLoader:
+  Train:
+    dataset: {name: Digits}
+    sampler: {batch_size: 16}
+    loader: {num_workers: 0}
+  Eval:
+    dataset: {name: Digits}
+    sampler: {batch_size: 128}
+    loader: {num_workers: 0}

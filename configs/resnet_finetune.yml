@@ -1,0 +1,48 @@
+# Fine-tunes the best weights of resnet_static.yml (run that first) to tell odd digits from even.
+# The old head has 10 classes, so it is reported and left out.
+# docs/config.md describes the Global keys, and docs/training.md the rest.
+Global:
+  mode: dygraph
+  epoch_num: 4
+  seed: 2024
+  image_shape: [1, 8, 8]
+  print_batch_step: 20
+  use_visualdl: false
+
+  # Where to start.
+  checkpoints:
+  auto_resume: true
+  pretrained_model: ./output/resnet_static/best_accuracy
+
+  # What to save, and what to keep.
+  save_model_dir: ./output/resnet_finetune
+  save_epoch_step: 1
+  save_batch_step: 100
+  keep_checkpoint_max:
+  main_indicator: acc
+  async_save: false
+  check_finite: true
+
+Arch:
+  name: NarrowResNet
+  class_num: 2
+  width: 16
+  dropout: 0.1
+
+Optimizer:
+  momentum: 0.9
+  weight_decay: 5e-4
+  lr:
+    learning_rate: 0.01
+    warmup_epoch: 1
+    decay_epochs: [3]
+
+DataLoader:
+  Train:
+    dataset: {name: Digits}
+    sampler: {batch_size: 32}
+    loader: {num_workers: 0}
+  Eval:
+    dataset: {name: Digits}
+    sampler: {batch_size: 128}
+    loader: {num_workers: 0}

@@ -1,0 +1,54 @@
+"""What the three tools share: `-c` and `-o`, logging, and errors without a traceback."""
+
+import argparse
+import logging
+import os
+import sys
+
+import ppckpt
+
+
+def run(main):
+    parser = argparse.ArgumentParser(description=sys.modules[main.__module__].__doc__)
+    parser.add_argument("-c", "--config", required=True, help="a YAML file, as in configs/")
+    parser.add_argument(
+        "-o",
+        "--opt",
+        "--override",
+        action="extend",
+        nargs="+",
+        default=[],
+        metavar="KEY=VALUE",
+        help="overrides, such as Global.epoch_num=3",
+    )
+    arguments = parser.parse_args()
+    logging.basicConfig(
+        stream=sys.stdout,
+        format="%(asctime)s %(levelname)s %(message)s",
+        datefmt="%H:%M:%S",
+        level=logging.INFO if os.environ.get("PADDLE_TRAINER_ID", "0") == "0" else logging.WARNING,
+        force=True,
+    )
+    try:
+        main(ppckpt.load_config(arguments.config, arguments.opt))
+    except ppckpt.CheckpointError as error:
+        print(f"{type(error).__name__}: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, ppckpt.ConfigError) else 1)
+
+
+def setting(config, dotted_key):
+    """Return a value that the config must have, such as `Arch.class_num`."""
+    value = config
+    for key in dotted_key.split("."):
+        value = value.get(key) if isinstance(value, dict) else None
+    if value is None:
+        raise ppckpt.ConfigError(f"The config needs {dotted_key}. See the examples in configs/.")
+    return value
+
+
+def choose(options, config, dotted_key):
+    """Return the option that the config names."""
+    name = setting(config, dotted_key)
+    if str(name) not in options:
+        raise ppckpt.ConfigError(f"{dotted_key} is {name!r}, not one of {', '.join(options)}.")
+    return options[name]

@@ -1,0 +1,44 @@
+"""The networks that `Arch.name` chooses from."""
+
+from paddle import nn
+from paddle.vision.models import resnet
+
+from classifier.command_line import choose, setting
+
+
+class NarrowResNet(nn.Layer):
+    """A ResNet-8 for small images, which trains in seconds on a CPU."""
+
+    def __init__(self, channels, outputs, width=16, stem_stride=1, dropout=0.1):
+        super().__init__()
+        self.conv1 = nn.Conv2D(channels, width, 3, stem_stride, padding=1, bias_attr=False)
+        self.bn1 = nn.BatchNorm2D(width)
+        self.layer1 = resnet.BasicBlock(width, width)
+        self.layer2 = _halving_block(width)
+        self.layer3 = _halving_block(2 * width)
+        self.dropout = nn.Dropout(dropout)
+        self.fc = nn.Linear(4 * width, outputs)
+
+    def forward(self, images):
+        features = nn.functional.relu(self.bn1(self.conv1(images)))
+        features = self.layer3(self.layer2(self.layer1(features)))
+        return self.fc(self.dropout(features.mean(axis=[2, 3])))
+
+
+def _halving_block(width):
+    shortcut = nn.Sequential(
+        nn.Conv2D(width, 2 * width, 1, stride=2, bias_attr=False), nn.BatchNorm2D(2 * width)
+    )
+    return resnet.BasicBlock(width, 2 * width, stride=2, downsample=shortcut)
+
+
+def build_network(config, outputs=None):
+    outputs = outputs or setting(config, "Arch.class_num")
+    channels = setting(config, "Global.image_shape")[0]
+    options = {k: v for k, v in config["Arch"].items() if k in ("width", "stem_stride", "dropout")}
+    builders = {
+        "NarrowResNet": lambda: NarrowResNet(channels, outputs, **options),
+        "ResNet18": lambda: resnet.resnet18(num_classes=outputs),
+        "ResNet50": lambda: resnet.resnet50(num_classes=outputs),
+    }
+    return choose(builders, config, "Arch.name")()

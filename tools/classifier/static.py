@@ -1,0 +1,48 @@
+"""Training and prediction with static Programs."""
+
+import paddle
+
+import ppckpt
+from classifier.networks import build_network
+from classifier.optimizer import build_optimizer
+
+
+class StaticClassifier:
+    shards = None
+
+    def __init__(self, config):
+        if paddle.distributed.get_world_size() > 1:
+            raise ppckpt.ConfigError("For several ranks, set Global.mode to dygraph.")
+        paddle.enable_static()
+        shape = [None, *config["Global"]["image_shape"]]
+
+        # Each guard starts the generated names afresh, so the two programs share their weights.
+        self.model, startup = paddle.static.Program(), paddle.static.Program()
+        with paddle.static.program_guard(self.model, startup), paddle.utils.unique_name.guard():
+            logits = build_network(config)(paddle.static.data("image", shape))
+            labels = paddle.static.data("label", [None, 1], "int64")
+            self._loss = paddle.nn.functional.cross_entropy(logits, labels)
+            self.optimizer, self.scheduler = build_optimizer(config)
+            self.optimizer.minimize(self._loss)
+
+        self._inference, unused = paddle.static.Program(), paddle.static.Program()
+        with paddle.static.program_guard(self._inference, unused), paddle.utils.unique_name.guard():
+            network = build_network(config)
+            network.eval()
+            self._image = paddle.static.data("image", shape)
+            self._logits = network(self._image)
+
+        self._executor = paddle.static.Executor()
+        self._executor.run(startup)
+
+    def train_step(self, images, labels):
+        feed = {"image": images, "label": labels}
+        return self._executor.run(self.model, feed, [self._loss])[0].item()
+
+    def predict(self, images):
+        return self._executor.run(self._inference, {"image": images}, [self._logits])[0]
+
+    def export(self, prefix):
+        paddle.static.save_inference_model(
+            prefix, [self._image], [self._logits], self._executor, program=self._inference
+        )
