@@ -2,7 +2,7 @@
 # docs/config.md describes the Global keys, and docs/training.md the rest.
 Global:
   mode: dygraph
-  epoch_num: 20
+  epoch_num: 10
   seed: 2024
   image_shape: [1, 8, 8]
   print_batch_step: 20
@@ -32,9 +32,9 @@ Optimizer:
   momentum: 0.9
   weight_decay: 5e-4
   lr:
-    learning_rate: 0.03
+    learning_rate: 0.05
     warmup_epoch: 1
-    decay_epochs: [10, 16]
+    decay_epochs: [2, 8]
 
 DataLoader:
   Train:

@@ -2,7 +2,7 @@
 # docs/config.md describes the Global keys, and docs/training.md the rest.
 Global:
   mode: static
-  epoch_num: 5
+  epoch_num: 3
   seed: 2024
   image_shape: [1, 28, 28]
   print_batch_step: 100
@@ -34,8 +34,7 @@ Optimizer:
   weight_decay: 5e-4
   lr:
     learning_rate: 0.05
-    warmup_epoch: 1
-    decay_epochs: [3, 4]
+    decay_epochs: [2]
 
 DataLoader:
   Train:

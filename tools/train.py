@@ -16,7 +16,9 @@ logger = logging.getLogger("train")
 
 def train(config):
     settings = config["Global"]
-    epoch_num = setting(config, "Global.epoch_num")
+    epoch_num = setting(config, "Global.epoch_num", int)
+    seed = setting(config, "Global.seed", int, 0)
+    print_step = setting(config, "Global.print_batch_step", int, 10)
     indicator = choose({name: name for name in METRICS}, config, "Global.main_indicator")
     classifier = build_classifier(config)
     train_loader, eval_loader = build_loader(config, "Train"), build_loader(config, "Eval")
@@ -43,11 +45,11 @@ def train(config):
 
         for epoch in range(first_epoch, epoch_num + 1):
             for images, labels in sampler.track(train_loader, epoch):
-                ppckpt.seed_step(settings.get("seed") or 0, step)
+                ppckpt.seed_step(seed, step)
                 loss, rate = classifier.train_step(images, labels), classifier.scheduler()
                 step += 1
                 curves.add(step, {"train/loss": loss, "train/lr": rate})
-                if step % (settings.get("print_batch_step") or 10) == 0:
+                if print_step and step % print_step == 0:
                     line = "epoch %d/%d, step %d, loss %.4f, lr %.4g, ETA %s"
                     logger.info(line, epoch, epoch_num, step, loss, rate, progress.eta(step))
                 if schedule.due_after_step(step):

@@ -19,6 +19,12 @@ MAX_NUMBER_LENGTH = 200  # Converting a longer one takes quadratic time.
 
 _TAG = "tag:yaml.org,2002:"
 _UNREADABLE = "\ufffd"
+_LOOKALIKES = {
+    "\t": "Indent with spaces, not tabs.",
+    "\xa0": "Replace the no-break space near there with a plain one.",
+    "\u3000": "Replace the full-width space near there with a plain one.",
+    "\uff1a": "Replace the full-width colon near there with ': '.",
+}
 
 
 class _Loader(yaml.SafeLoader):
@@ -46,7 +52,7 @@ _Loader.add_implicit_resolver(
     _TAG + "float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
 )
 # yaml.dump marks tuples like this, and PaddleOCR dumps its config into each run directory.
-_Loader.add_constructor(_TAG + "python/tuple", yaml.SafeLoader.construct_yaml_seq)
+_Loader.add_constructor(_TAG + "python/tuple", _Loader.yaml_constructors[_TAG + "seq"])
 
 
 def read_document(data: bytes, source: str) -> Any:
@@ -75,7 +81,7 @@ def read_text(text: str, source: str, *, as_text: bool = False) -> Any:
     except yaml.MarkedYAMLError as error:
         place = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         cause = ", ".join(filter(None, [error.context, error.problem]))
-        hint = " Indent with spaces, not tabs." if r"'\t'" in cause else ""
+        hint = _hint(text, error.problem_mark.line) if error.problem_mark else ""
         raise ConfigError(f"{source}{place} is not plain YAML: {cause}.{hint}") from None
     except (yaml.YAMLError, ValueError, LookupError, TypeError, AttributeError, OverflowError) as e:
         # PyYAML lets built-in errors through for the likes of `2024-13-45` and `!!bool maybe`.
@@ -87,6 +93,12 @@ def read_scalar(text: str, source: str) -> Any:
     tag = _Loader("").resolve(yaml.ScalarNode, text, (True, False))  # type: ignore[no-untyped-call]
     is_typed = tag.removeprefix(_TAG) in ("int", "float", "bool", "null") and ":" not in text
     return read_text(text, source) if is_typed else text
+
+
+def _hint(text: str, line: int) -> str:
+    """Name a character that looks right in an editor, on the faulty line or just above it."""
+    nearby = "".join(text.splitlines()[max(line - 1, 0) : line + 1])
+    return "".join(f" {advice}" for character, advice in _LOOKALIKES.items() if character in nearby)
 
 
 def _too_deep() -> ConfigError:

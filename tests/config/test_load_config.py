@@ -184,6 +184,8 @@ BAD_FILES = {
     "code": ("a: !!python/object/apply:os.getpid []", "not plain YAML"),
     "date": ("a: 2024-13-45", "month"),
     "tabs": ("Global:\n\tseed: 1", "line 2.*not tabs"),
+    "no-break": ("Global:\n  seed:\xa01\n  epochs: 2", "no-break space"),
+    "full-width": ("Global:\n  epochs: 2\n  seed\uff1a1\n  a: 1", "full-width colon"),
     "empty": ("", "no sections"),
     "html": ("<html>Not found</html>", "no sections"),
 }

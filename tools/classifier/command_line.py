@@ -36,19 +36,29 @@ def run(main):
         sys.exit(2 if isinstance(error, ppckpt.ConfigError) else 1)
 
 
-def setting(config, dotted_key):
-    """Return a value that the config must have, such as `Arch.class_num`."""
+def setting(config, dotted_key, kind=str, default=None):
+    """Return a value such as `Arch.class_num` as a `kind`. With no default, it must be there."""
     value = config
     for key in dotted_key.split("."):
         value = value.get(key) if isinstance(value, dict) else None
-    if value is None:
+    if value is None and default is None:
         raise ppckpt.ConfigError(f"The config needs {dotted_key}. See the examples in configs/.")
-    return value
+    try:
+        return default if value is None else kind(value)
+    except (TypeError, ValueError):
+        expected = kind.__name__.replace("_", " ")
+        raise ppckpt.ConfigError(f"{dotted_key} is {value!r}; expected {expected}.") from None
+
+
+def list_of_ints(value):
+    if not isinstance(value, list):
+        raise TypeError
+    return [int(item) for item in value]
 
 
 def choose(options, config, dotted_key):
     """Return the option that the config names."""
     name = setting(config, dotted_key)
-    if str(name) not in options:
+    if name not in options:
         raise ppckpt.ConfigError(f"{dotted_key} is {name!r}, not one of {', '.join(options)}.")
     return options[name]

@@ -11,7 +11,7 @@ from paddle.io import DataLoader, Dataset
 from PIL import Image
 
 import ppckpt
-from classifier.command_line import choose, setting
+from classifier.command_line import choose, list_of_ints, setting
 from classifier.label_list import read_label_list
 
 IMAGENET_MEAN = np.float32([0.485, 0.456, 0.406])
@@ -72,7 +72,7 @@ def digits(config, section, training):
     """Every fifth image is held out. With fewer than 10 classes, a digit's is its remainder."""
     rows = np.loadtxt(Path(__file__).parent / "digits/digits.csv.gz", "uint8", delimiter=",")
     rows = rows[(np.arange(len(rows)) % 5 != 0) == training]
-    labels = rows[:, 64].astype("int64") % setting(config, "Arch.class_num")
+    labels = rows[:, 64].astype("int64") % setting(config, "Arch.class_num", int)
     return GreyImages(rows[:, :64].reshape(-1, 8, 8), labels, 16, training)
 
 
@@ -91,9 +91,9 @@ def label_list(config, section, training):
     samples = read_label_list(
         setting(config, f"{section}.cls_label_path"),
         setting(config, f"{section}.image_root"),
-        setting(config, "Arch.class_num"),
+        setting(config, "Arch.class_num", int),
     )
-    return ImageFiles(samples, setting(config, "Global.image_shape"), training)
+    return ImageFiles(samples, setting(config, "Global.image_shape", list_of_ints), training)
 
 
 # ImageNetDataset is what PaddleClas calls any data with a label list.
@@ -105,10 +105,10 @@ def build_loader(config, split):
     section, training = f"DataLoader.{split}", split == "Train"
     build_dataset = choose(DATASETS, config, f"{section}.dataset.name")
     dataset = build_dataset(config, f"{section}.dataset", training)
-    batch_size = setting(config, f"{section}.sampler.batch_size")
-    options = {"num_workers": 0, **(config["DataLoader"][split].get("loader") or {})}
+    batch_size = setting(config, f"{section}.sampler.batch_size", int)
+    options = {"num_workers": setting(config, f"{section}.loader.num_workers", int, 0)}
     if not training:
         return DataLoader(dataset, batch_size=batch_size, **options)
-    seed = config["Global"].get("seed") or 0
+    seed = setting(config, "Global.seed", int, 0)
     sampler = ppckpt.ResumableBatchSampler(dataset, batch_size, drop_last=True, seed=seed)
     return DataLoader(dataset, batch_sampler=sampler, **options)

@@ -3,6 +3,7 @@
 import paddle
 from paddle import distributed
 
+from classifier.command_line import list_of_ints, setting
 from classifier.networks import build_network
 from classifier.optimizer import build_optimizer
 
@@ -13,7 +14,7 @@ class DygraphClassifier:
     def __init__(self, config):
         self.model = build_network(config)
         self._parallel = data_parallel(self.model)
-        self._image_shape = config["Global"]["image_shape"]
+        self._image_shape = setting(config, "Global.image_shape", list_of_ints)
         self.optimizer, self.scheduler = build_optimizer(config, self.model.parameters())
 
     def train_step(self, images, labels):

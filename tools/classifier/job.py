@@ -22,7 +22,7 @@ def build_classifier(config):
     """Return an object with `model`, `optimizer`, `scheduler` and `shards` for ppckpt to save."""
     if distributed.get_world_size() > 1:
         distributed.init_parallel_env()
-    paddle.seed(config["Global"].get("seed") or 0)
+    paddle.seed(setting(config, "Global.seed", int, 0))
     return choose(MODES, config, "Global.mode")(config)
 
 

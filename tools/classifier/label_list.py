@@ -1,6 +1,7 @@
 """PaddleClas label lists: on each line, an image's path and its class number."""
 
 import json
+import os
 import re
 from pathlib import Path
 
@@ -11,7 +12,7 @@ _LINE = re.compile(r'"?(?P<image>.+?)"?\s*[\s,;]\s*"?(?P<label>\d{1,9})"?')
 
 def read_label_list(path, image_root, class_num):
     """Return (image path, label) pairs. Every line is checked now, not hours into the run."""
-    path, image_root = Path(str(path)).expanduser(), Path(str(image_root)).expanduser()
+    path, image_root = Path(path).expanduser(), Path(image_root).expanduser()
     samples = []
     for number, line in enumerate(_read_text(path).splitlines(), start=1):
         if not line.strip():
@@ -20,7 +21,9 @@ def read_label_list(path, image_root, class_num):
         match = _LINE.fullmatch(line.strip())
         if not match:
             raise ppckpt.ConfigError(f"{place}: {line[:80]!r} is not like 'cats/001.jpg 0'.")
-        image, label = image_root / match["image"].replace("\\", "/"), int(match["label"])
+        # By way of bytes, so that names beyond ASCII are found under any locale.
+        name = os.fsdecode(match["image"].replace("\\", "/").encode())
+        image, label = image_root / name, int(match["label"])
         if not image.is_file():
             raise ppckpt.ConfigError(f"{place}: there is no image {image}. Check image_root.")
         if label >= class_num:

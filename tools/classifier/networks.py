@@ -3,13 +3,13 @@
 from paddle import nn
 from paddle.vision.models import resnet
 
-from classifier.command_line import choose, setting
+from classifier.command_line import choose, list_of_ints, setting
 
 
 class NarrowResNet(nn.Layer):
     """A ResNet-8 for small images, which trains in seconds on a CPU."""
 
-    def __init__(self, channels, outputs, width=16, stem_stride=1, dropout=0.1):
+    def __init__(self, channels, outputs, width, stem_stride, dropout):
         super().__init__()
         self.conv1 = nn.Conv2D(channels, width, 3, stem_stride, padding=1, bias_attr=False)
         self.bn1 = nn.BatchNorm2D(width)
@@ -33,11 +33,13 @@ def _halving_block(width):
 
 
 def build_network(config, outputs=None):
-    outputs = outputs or setting(config, "Arch.class_num")
-    channels = setting(config, "Global.image_shape")[0]
-    options = {k: v for k, v in config["Arch"].items() if k in ("width", "stem_stride", "dropout")}
+    outputs = outputs or setting(config, "Arch.class_num", int)
+    channels = setting(config, "Global.image_shape", list_of_ints)[0]
+    width = setting(config, "Arch.width", int, 16)
+    stem_stride = setting(config, "Arch.stem_stride", int, 1)
+    dropout = setting(config, "Arch.dropout", float, 0.0)
     builders = {
-        "NarrowResNet": lambda: NarrowResNet(channels, outputs, **options),
+        "NarrowResNet": lambda: NarrowResNet(channels, outputs, width, stem_stride, dropout),
         "ResNet18": lambda: resnet.resnet18(num_classes=outputs),
         "ResNet50": lambda: resnet.resnet50(num_classes=outputs),
     }

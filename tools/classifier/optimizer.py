@@ -2,7 +2,7 @@
 
 import paddle
 
-from classifier.command_line import setting
+from classifier.command_line import list_of_ints, setting
 
 
 def build_optimizer(config, parameters=None):
@@ -10,16 +10,18 @@ def build_optimizer(config, parameters=None):
 
     The scheduler counts epochs, not steps, so it keeps its meaning on another number of ranks.
     """
-    rate = setting(config, "Optimizer.lr.learning_rate")
-    warmup = config["Optimizer"]["lr"].get("warmup_epoch") or 0
-    milestones = [epoch - warmup for epoch in setting(config, "Optimizer.lr.decay_epochs")]
-    scheduler = paddle.optimizer.lr.MultiStepDecay(float(rate), milestones, gamma=0.1)
+    rate = setting(config, "Optimizer.lr.learning_rate", float)
+    warmup = setting(config, "Optimizer.lr.warmup_epoch", int, 0)
+    milestones = [
+        epoch - warmup for epoch in setting(config, "Optimizer.lr.decay_epochs", list_of_ints)
+    ]
+    scheduler = paddle.optimizer.lr.MultiStepDecay(rate, milestones, gamma=0.1)
     if warmup:
         scheduler = paddle.optimizer.lr.LinearWarmup(scheduler, warmup, rate / (warmup + 1), rate)
     optimizer = paddle.optimizer.Momentum(
         scheduler,
-        momentum=setting(config, "Optimizer.momentum"),
-        weight_decay=float(setting(config, "Optimizer.weight_decay")),
+        momentum=setting(config, "Optimizer.momentum", float),
+        weight_decay=setting(config, "Optimizer.weight_decay", float),
         parameters=parameters,
     )
     return optimizer, scheduler

@@ -5,7 +5,7 @@ import paddle
 from paddle import distributed, nn
 
 import ppckpt
-from classifier.command_line import setting
+from classifier.command_line import list_of_ints, setting
 from classifier.dygraph import DygraphClassifier, data_parallel
 from classifier.networks import build_network
 from classifier.optimizer import build_optimizer
@@ -14,11 +14,11 @@ from classifier.optimizer import build_optimizer
 class ArcFaceNetwork(nn.Layer):
     def __init__(self, config, classes):
         super().__init__()
-        size = setting(config, "PartialFC.embedding_size")
-        self.scale = float(setting(config, "PartialFC.scale"))
+        size = setting(config, "PartialFC.embedding_size", int)
+        self.scale = setting(config, "PartialFC.scale", float)
         self.backbone = build_network(config, outputs=size)
         # Paddle's generator is alike on all ranks here, and would give them the same centres.
-        random = np.random.default_rng([config["Global"].get("seed") or 0, classes.start])
+        random = np.random.default_rng([setting(config, "Global.seed", int, 0), classes.start])
         centres = nn.initializer.Assign(random.standard_normal((size, len(classes)), "float32"))
         self.centres = self.create_parameter([size, len(classes)], default_initializer=centres)
 
@@ -32,13 +32,13 @@ class ArcFaceNetwork(nn.Layer):
 class PartialFCClassifier(DygraphClassifier):
     def __init__(self, config):
         self._rank, self._ranks = distributed.get_rank(), distributed.get_world_size()
-        class_num = setting(config, "Arch.class_num")
+        class_num = setting(config, "Arch.class_num", int)
         if class_num < self._ranks:
             raise ppckpt.ConfigError(f"{class_num} classes are too few for {self._ranks} ranks.")
         first, end = (class_num * rank // self._ranks for rank in (self._rank, self._rank + 1))
         self._classes = paddle.arange(first, end)
-        self._margin = float(setting(config, "PartialFC.margin"))
-        self._image_shape = config["Global"]["image_shape"]
+        self._margin = setting(config, "PartialFC.margin", float)
+        self._image_shape = setting(config, "Global.image_shape", list_of_ints)
         self.model = ArcFaceNetwork(config, range(first, end))
         self._parallel = data_parallel(self.model.backbone)
         self.optimizer, self.scheduler = build_optimizer(config, self.model.parameters())

@@ -3,6 +3,7 @@
 import paddle
 
 import ppckpt
+from classifier.command_line import list_of_ints, setting
 from classifier.networks import build_network
 from classifier.optimizer import build_optimizer
 
@@ -14,7 +15,7 @@ class StaticClassifier:
         if paddle.distributed.get_world_size() > 1:
             raise ppckpt.ConfigError("For several ranks, set Global.mode to dygraph.")
         paddle.enable_static()
-        shape = [None, *config["Global"]["image_shape"]]
+        shape = [None, *setting(config, "Global.image_shape", list_of_ints)]
 
         # Each guard starts the generated names afresh, so the two programs share their weights.
         self.model, startup = paddle.static.Program(), paddle.static.Program()
