@@ -8,12 +8,14 @@ from ppckpt.errors import MismatchError
 from ppckpt.formats.contents import Weights
 from ppckpt.formats.pickles.allowed import checked_shape
 from ppckpt.formats.pickles.indexed import PickleFile
+from ppckpt.formats.pickles.limits import MAX_KEY_CHARS
 from ppckpt.storage import File
 from ppckpt.tensors import FileTensor, Tensor, concatenated, reshaped
 
 NAME_TABLE = "StructuredToParameterName@@"
 SCHEDULER = "LR_Scheduler"
 MASTER_WEIGHTS = "master_weights"
+_NESTED = (Tensor, dict)
 _SPLIT_TABLE = "UnpackBigParamInfor@@"
 # Keys under which training scripts commonly nest a model's state.
 _MODEL_KEYS = ("model", "state_dict", "model_state_dict", "model_state", "net", "module")
@@ -66,7 +68,7 @@ def read_weights(pickle: PickleFile) -> Weights:
     nested = None if pickle.seal else model_key(value)
     value = value if nested is None else value[nested]
     weights = Weights({}, use_order=pickle.meta.get("use_order"))
-    _collect(value, "", weights, file)
+    collect(value, weights, file)
     if not pickle.seal:
         weights.tensors = {key: as_paddle_means(item) for key, item in weights.tensors.items()}
     # Without names, the keys are either variable names or someone's own; loaders try both.
@@ -81,19 +83,25 @@ def as_paddle_means(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def _collect(value: dict[Any, Any], prefix: str, weights: Weights, file: File) -> None:
+def collect(value: dict[Any, Any], weights: Weights, file: File, prefix: str = "") -> None:
+    """Add the tensors of nested dicts to `weights`, under dotted keys."""
     table = value.get(NAME_TABLE)
     table = table if isinstance(table, dict) else {}
     for key, item in _joined(value, file).items():
         name = table.get(key)
         if is_named_tensor(item):
             name, item = item
-        if isinstance(item, Tensor):
-            weights.tensors[f"{prefix}{key}"] = item
-            if isinstance(name, str):
-                weights.names[f"{prefix}{key}"] = name
-        elif isinstance(item, dict) and key != NAME_TABLE:
-            _collect(item, f"{prefix}{key}.", weights, file)
+        if not isinstance(item, _NESTED) or key == NAME_TABLE:
+            continue
+        path = f"{prefix}{key}"
+        if len(path) > MAX_KEY_CHARS:
+            raise file.damaged(f"a key has more than {MAX_KEY_CHARS:,} characters")
+        if isinstance(item, dict):
+            collect(item, weights, file, f"{path}.")
+        elif weights.tensors.setdefault(path, item) is not item:
+            raise file.damaged(f"two tensors have the key {path!r}")
+        elif isinstance(name, str):
+            weights.names[path] = name
 
 
 def _joined(value: dict[Any, Any], file: File) -> dict[Any, Any]:

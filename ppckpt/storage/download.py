@@ -57,7 +57,7 @@ def fetch(url: str, sha256: str | None = None) -> str:
                     _download(urls, path, sha256)
     except OSError as error:
         raise CheckpointError(
-            f"{_shown(url)} cannot be stored in {folder}: {error}. Set PPCKPT_CACHE to a "
+            f"{shown(url)} cannot be stored in {folder}: {error}. Set PPCKPT_CACHE to a "
             "writable folder with room."
         ) from error
     return path
@@ -74,7 +74,7 @@ def _cache_dir() -> str:
     return os.path.abspath(os.path.expanduser(os.environ.get("PPCKPT_CACHE") or f"{home}/ppckpt"))
 
 
-def _shown(url: str) -> str:
+def shown(url: str) -> str:
     """Without the password and the query, which may be a signature."""
     return re.sub(r"(?<=//)[^/]*@|\?.*", "", url)
 
@@ -105,7 +105,7 @@ def _download(urls: list[str], path: str, sha256: str | None) -> None:
             if len(urls) == 1:
                 raise
             _retry(urls[1], draft)
-        _check(_shown(urls[0]), draft, sha256)
+        _check(shown(urls[0]), draft, sha256)
         os.replace(draft, path)
     finally:
         if os.path.exists(draft):
@@ -133,10 +133,10 @@ def _retry(url: str, draft: str) -> None:
         except _TransientError as error:
             if attempt == _ATTEMPTS:
                 raise CheckpointError(
-                    f"{_shown(url)} could not be downloaded in {_ATTEMPTS} attempts: {error}. "
+                    f"{shown(url)} could not be downloaded in {_ATTEMPTS} attempts: {error}. "
                     "Check the network, or download it yourself and give its path."
                 ) from error
-            _log.warning("Downloading %s failed (%s). Trying again.", _shown(url), error)
+            _log.warning("Downloading %s failed (%s). Trying again.", shown(url), error)
             time.sleep(_FIRST_PAUSE_SECONDS * 2 ** (attempt - 1))
 
 
@@ -147,8 +147,8 @@ def _transfer(url: str, draft: str) -> None:
 
     with _request(url) as response, open(draft, "wb") as output:
         size = response.length
-        _log.info("Downloading %s", _shown(url))
-        label = _shown(url).rpartition("/")[2]
+        _log.info("Downloading %s", shown(url))
+        label = shown(url).rpartition("/")[2]
         with tqdm(desc=label, total=size, unit="B", unit_scale=True, disable=None) as bar:
             while True:
                 try:
@@ -179,8 +179,8 @@ def _request(url: str) -> Any:
         if error.code in _TRANSIENT_STATUSES:
             raise _TransientError(error) from error
         kind = CheckpointNotFoundError if error.code in _ABSENT_STATUSES else CheckpointError
-        raise kind(f"{_shown(url)} answered with {error}. Check the URL.") from error
+        raise kind(f"{shown(url)} answered with {error}. Check the URL.") from error
     except (InvalidURL, ValueError) as error:
-        raise ConfigError(f"{_shown(url)!r} is not a valid URL.") from error
+        raise ConfigError(f"{shown(url)!r} is not a valid URL.") from error
     except (OSError, HTTPException) as error:
         raise _TransientError(error) from error

@@ -1,5 +1,6 @@
 """The allow-list: our own stand-ins for the few callables that real checkpoints name."""
 
+import functools
 import importlib
 import math
 import re
@@ -37,6 +38,11 @@ class Blob:
         text = data.decode(self.encoding, "surrogatepass")
         return text.encode("latin1") if self.as_latin1 else text
 
+    @functools.cached_property
+    def as_key(self) -> bytes | str:
+        """Loaded once, however many dicts refer to it."""
+        return self.load()
+
 
 class Unfinished:
     """An object that a later BUILD completes."""
@@ -48,7 +54,7 @@ class Unfinished:
 
 
 class Record(Unfinished):
-    """Stands in for a dataclass. As a value it becomes the dict of its fields; as a key it stays."""
+    """Stands in for a dataclass. As a value it becomes a dict of its fields; as a key it stays."""
 
 
 @dataclass(frozen=True)
@@ -151,7 +157,7 @@ def _static_tensor(expression: Any, scope: Any) -> Any:
 
 
 def checked_keys(keys: Iterable[Any]) -> list[Any]:
-    keys = [key.load() if type(key) is Blob and key.size <= 1 << 20 else key for key in keys]
+    keys = [key.as_key if type(key) is Blob else key for key in keys]
     if not all(type(key) in (str, Record) or limits.is_plain_key(key) for key in keys):
         raise ValueError("a key is neither a scalar nor a small tuple")
     return keys

@@ -10,6 +10,7 @@ MAX_CONTAINERS = 2_000_000
 MAX_STEPS = 16_000_000
 MAX_INT_BYTES = 1024
 MAX_AXES = 32
+MAX_KEY_CHARS = 4096  # Of a weight's key, with those of the dicts around it.
 ARRAY_KINDS = "biufcSU"
 
 _KEY_TYPES = (str, int, float, complex, bytes, type(None), np.generic)
@@ -17,13 +18,17 @@ _MAX_KEY_ITEMS = 64
 
 
 def is_plain_key(key: Any) -> bool:
-    """A scalar or a small tuple. Hashing a deep or much shared one can crash or hang Python."""
+    """A scalar or a small tuple.
+
+    Hashing a deep or much shared tuple can crash or hang Python, and so can long integers that
+    were chosen to collide.
+    """
     pending = [key]
     for _ in range(_MAX_KEY_ITEMS):
         item = pending.pop()
         if type(item) in (tuple, frozenset) and len(item) < _MAX_KEY_ITEMS:
             pending.extend(item)
-        elif not isinstance(item, _KEY_TYPES):
+        elif not isinstance(item, _KEY_TYPES) or (type(item) is int and item.bit_length() > 64):
             return False
         if not pending:
             return True

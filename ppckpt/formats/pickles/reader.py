@@ -21,6 +21,7 @@ _LONG_BYTES = 256
 _LONG_TEXT = 4 << 10
 # Shared references may repeat data, but not without bound.
 _MAX_EXPANSION = 64
+_COLLECTIONS = (list, tuple, dict, set)
 _PLAIN = frozenset({int, float, bool, type(None), complex})
 
 _CONSTANTS = {op.NONE: None, op.NEWTRUE: True, op.NEWFALSE: False, op.EMPTY_TUPLE: ()}
@@ -87,7 +88,8 @@ class _Machine:
         self.stack: list[Any] = []
         self.marks: list[int] = []
         self.memo: dict[int, Any] = {}
-        self.values_left = self.copies_left = limits.MAX_VALUES
+        self.values_left = limits.MAX_VALUES
+        self.copies_left = 2 * limits.MAX_VALUES
         self.containers_left = limits.MAX_CONTAINERS
         self.bytes_left = _MAX_EXPANSION * (file.size + data_size) + (64 << 20)
 
@@ -113,6 +115,8 @@ class _Machine:
     def refill(self, needed: int) -> None:
         if len(self.marks) > 10 * limits.MAX_DEPTH:
             raise ValueError(f"it is nested more than {limits.MAX_DEPTH} deep")
+        if len(self.stack) > limits.MAX_VALUES:
+            raise ValueError(f"it has more than {limits.MAX_VALUES:,} values")
         start = self.offset
         self.window = self.file.read(start, max(needed, min(_WINDOW, self.file.size - start)))
         self.window_start, self.at = start, 0
@@ -129,11 +133,11 @@ class _Machine:
         return struct.unpack(layout, self.take(struct.calcsize(layout)))[0]
 
     def line(self) -> bytes:
-        if self.window.find(b"\n", self.at) < 0:
-            self.refill(1)
-        end = self.window.find(b"\n", self.at)
-        if end < 0:
-            raise ValueError("a line of the pickle has no end")
+        while (end := self.window.find(b"\n", self.at)) < 0:
+            searched, rest = len(self.window) - self.at, self.file.size - self.offset
+            if searched >= rest:
+                raise ValueError("a line of the pickle has no end")
+            self.refill(min(2 * searched + 1, rest))
         return self.take(end + 1 - self.at)[:-1]
 
     def push_run(self, layout: str, encoding: str | None) -> None:
@@ -169,7 +173,7 @@ class _Machine:
         return values
 
     def remember(self, index: int) -> None:
-        if len(self.memo) >= limits.MAX_VALUES:
+        if len(self.memo) >= limits.MAX_VALUES or index >> 32:
             raise ValueError(f"it has more than {limits.MAX_VALUES:,} values")
         self.memo[index] = self.stack[-1]
 
@@ -190,8 +194,8 @@ class _Machine:
         self.fill("setitems", dict, items)
 
     def push_global(self, module: Any, name: Any) -> None:
-        if type(module) is not str or type(name) is not str:
-            raise ValueError("the name of a class is not a string")
+        if type(module) is not str or type(name) is not str or len(module) + len(name) > 500:
+            raise ValueError("the name of a class is not a short string")
         full = allowed.canonical_name(module, name)
         found: Any = allowed.built_in(full)
         if full in self.stand_ins:
@@ -213,20 +217,24 @@ class _Machine:
             )
         self.stack.append(found)
 
+    def charge(self, arguments: tuple[Any, ...]) -> None:
+        """A stand-in may copy what it is given, and a pickle can give it the same value again."""
+        self.copies_left -= len(arguments)
+        for argument in arguments:
+            if type(argument) is Blob:
+                self.bytes_left -= argument.size
+            elif type(argument) in (str, bytes):
+                self.bytes_left -= len(argument)
+            elif isinstance(argument, _COLLECTIONS):
+                self.copies_left -= len(argument)
+        if self.copies_left < 0 or self.bytes_left < 0:
+            raise ValueError("it repeats its values far beyond its own size")
+
     def call(self, *, new: bool) -> None:
         function, arguments = self.pop(2)
         if type(arguments) is not tuple:
             raise ValueError("the arguments of a call are not a tuple")
-        self.copies_left -= sum(
-            len(a) for a in arguments if isinstance(a, list | tuple | dict | set)
-        )
-        self.bytes_left -= sum(
-            a.size if type(a) is Blob else len(a)
-            for a in arguments
-            if type(a) in (Blob, str, bytes)
-        )
-        if self.copies_left < 0 or self.bytes_left < 0:
-            raise ValueError("it repeats its values far beyond its own size")
+        self.charge(arguments)
         if isinstance(function, _UserObject):
             kind, arguments = function.value, self.real(arguments)
             made = kind.__new__(kind, *arguments) if new else kind(*arguments)
@@ -240,6 +248,7 @@ class _Machine:
         state = self.stack.pop()
         target = self.stack[-1]
         if isinstance(target, Unfinished):
+            self.charge(state if type(state) is tuple else (state,))
             target.build(state)
         elif isinstance(target, _UserObject):
             _set_state(target.value, self.real(state))
@@ -256,7 +265,6 @@ class _Machine:
 
     def finish(self, value: Any, depth: int) -> Any:
         """Replace the reader's own placeholders, within the limits on depth and size."""
-        self.values_left -= 1
         if self.values_left < 0 or self.bytes_left < 0:
             raise ValueError(
                 f"it expands to more than {limits.MAX_VALUES:,} values, "
@@ -271,16 +279,18 @@ class _Machine:
         if depth > limits.MAX_DEPTH + 1:
             raise ValueError(f"it is nested more than {limits.MAX_DEPTH} deep")
         if isinstance(value, dict):
+            self.values_left -= len(value)
             rebuilt = copy.copy(value)
             for key, item in value.items():
                 rebuilt[key] = self.finish(item, depth + 1)
             return rebuilt
         if kind in (list, tuple, deque):
+            self.values_left -= len(value)
             items = [self.finish(item, depth + 1) for item in value]
             return deque(items, value.maxlen) if kind is deque else kind(items)
         if kind is Blob:
             self.bytes_left -= value.size
-            return value.load()
+            return value.load() if self.bytes_left >= 0 else self.finish(None, depth)
         if isinstance(value, Unfinished):
             if value.value is None:
                 raise ValueError("an object is never given its content")

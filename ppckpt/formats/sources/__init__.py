@@ -7,6 +7,7 @@ from ppckpt.formats.contents import Contents, Source
 from ppckpt.formats.sources import (
     distcp,
     fastreid,
+    hub_folder,
     inference,
     insightface,
     lone_pickle,
@@ -26,6 +27,7 @@ _SOURCES: tuple[Source, ...] = (
     insightface,
     inference,
     raw_tensors,
+    hub_folder,
     safetensors,
     pytorch,
     lone_pickle,

@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from ppckpt.formats.contents import Contents, Weights
 from ppckpt.formats.paddle_pickle import read_weights
-from ppckpt.formats.pickles.indexed import PickleFile
+from ppckpt.formats.pickles.indexed import PickleFile, is_marked
 from ppckpt.formats.sources.parsing import open_file
 from ppckpt.formats.sources.sniffing import is_paddle_pickle
 from ppckpt.storage import Location
@@ -25,6 +25,6 @@ class _LonePickle(Contents):
 
 def read(location: Location, allow: Collection[str]) -> Contents | None:
     file = open_file(location)
-    if file is None or not is_paddle_pickle(file):
+    if file is None or not (is_paddle_pickle(file) or is_marked(file)):
         return None
     return _LonePickle(location.path, PickleFile(file, allow))

@@ -34,7 +34,7 @@ def damaged(name: object, cause: str) -> CorruptCheckpointError:
 
 
 def read_json(data: bytes) -> Any:
-    """Call it inside `parsing`. Three bytes of JSON can cost a hundred in memory, so count first."""
+    """Call it inside `parsing`. Three bytes of JSON can cost 100 in memory, so count first."""
     if data.count(b"{") + data.count(b"[") > MAX_CONTAINERS or data.count(b",") > 2 * MAX_VALUES:
         raise ValueError(f"it has more than {MAX_CONTAINERS:,} containers or too many values")
     return json.loads(data)

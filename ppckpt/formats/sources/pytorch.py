@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +10,7 @@ import numpy as np
 
 from ppckpt.errors import CorruptCheckpointError, MismatchError
 from ppckpt.formats.contents import Contents, ParsedContents, Weights
-from ppckpt.formats.paddle_pickle import model_key
+from ppckpt.formats.paddle_pickle import collect, model_key
 from ppckpt.formats.pickles.allowed import checked_shape
 from ppckpt.formats.pickles.reader import read_pickle
 from ppckpt.formats.sources.parsing import open_file
@@ -48,11 +48,10 @@ def read(location: Location, allow: Collection[str]) -> Contents | None:
     if file is None or value is None:
         return None
     key = model_key(value)
-    tensors = dict(_flattened(value if key is None else value[key], ""))
+    weights = Weights({}, framework="torch")
+    collect(value if key is None else value[key], weights, file)
     states = {} if key is None else {name: item for name, item in value.items() if name != key}
-    return ParsedContents(
-        location.path, file.size, Weights(tensors, framework="torch"), None, states
-    )
+    return ParsedContents(location.path, file.size, weights, None, states)
 
 
 def read_value(file: File, allow: Collection[str]) -> dict[Any, Any] | None:
@@ -88,14 +87,6 @@ def read_value(file: File, allow: Collection[str]) -> dict[Any, Any] | None:
             f"{file.name} holds a {kind}, not named weights. Save a state_dict() instead."
         )
     return value
-
-
-def _flattened(value: dict[Any, Any], prefix: str) -> Iterator[tuple[str, Tensor]]:
-    for key, item in value.items():
-        if isinstance(item, Tensor):
-            yield f"{prefix}{key}", item
-        elif isinstance(item, dict):
-            yield from _flattened(item, f"{prefix}{key}.")
 
 
 def _view(file: File, dtype: Any, offset: Any, shape: Any, strides: Any, flags: Any) -> Tensor:

@@ -9,7 +9,6 @@ _HEAD_BYTES = 512
 _PICKLE = re.compile(rb"\x80[\x02-\x05]|\(dp?\d*\n|\}[q(]|ccollections\nOrderedDict\n")
 _LEGACY_TORCH = rb"\x80.(\x95.{8})?\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19"
 _SAFETENSORS = re.compile(rb".{4}\0{4}\{", re.DOTALL)
-_OUR_MARK = b"ppckpt"
 
 _FETCH = "The download failed: fetch the file again from its direct link."
 _UNPACK = "Unpack it, and give the path of the weights inside."
@@ -56,10 +55,8 @@ def is_safetensors(file: File) -> bool:
 
 
 def is_paddle_pickle(file: File) -> bool:
-    """A guess from the first bytes. One of our own files counts even if its start is damaged."""
+    """A guess from the first bytes."""
     start = head(file, 32)
-    if start[7:13] == _OUR_MARK:
-        return True
     # The length of a safetensors header can spell the start of a pickle.
     if _SAFETENSORS.match(start) or re.match(_LEGACY_TORCH, start, re.DOTALL):
         return False

@@ -31,6 +31,6 @@ def tiled(pieces: Sequence[tuple[Shape, Tensor]], shape: Shape, label: str) -> T
         == list(itertools.accumulate((size for _, size in runs), initial=0))
         for runs, length in zip(cuts, shape)
     )
-    if not fits and (pieces or math.prod(shape)):
+    if not fits and (pieces or 0 not in shape):
         raise ValueError(f"the shards of {label!r} leave a gap or overlap")
     return JoinedTensor(dtype, shape, pieces)

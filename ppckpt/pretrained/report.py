@@ -1,0 +1,118 @@
+"""What a pretrained load did, as data and as one summary."""
+
+import math
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from ppckpt.errors import some_of
+from ppckpt.pretrained.planning import Plan
+from ppckpt.pretrained.target import Target
+
+_MAX_GROUPS = 8
+
+
+@dataclass
+class LoadReport:
+    """`unexpected` has the file's keys, and the rest the model's. Print it for a summary."""
+
+    sources: list[str] = field(default_factory=list)
+    loaded: list[str] = field(default_factory=list)
+    missing: list[str] = field(default_factory=list)
+    unexpected: list[str] = field(default_factory=list)
+    # The shape, or else the type, as text: in the file, and in the model.
+    mismatched: dict[str, tuple[str, str]] = field(default_factory=dict)
+    ignored: list[str] = field(default_factory=list)
+    renamed: dict[str, str] = field(default_factory=dict)  # The key that the file has.
+    cast: dict[str, tuple[str, str]] = field(default_factory=dict)  # From and to.
+    transposed: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    share: float = 0.0  # Of the values in the model's parameters, from 0 to 1.
+
+    def __str__(self) -> str:
+        # Rounding must not make a partial load look whole.
+        percent = math.floor(self.share * 1000 + 1e-9) / 10
+        title = (
+            f"Loaded {len(self.loaded)} tensors, {percent:g}% of the model's parameters, "
+            f"from {', '.join(self.sources)}"
+        )
+        return "\n  ".join(map(_printable, [title, *gaps(self), *_changes(self), *self.notes]))
+
+
+def summarize(plans: Sequence[Plan], target: Target) -> LoadReport:
+    """Later sources override earlier ones. A tied weight is loaded if any of its keys is."""
+    report = LoadReport([plan.source for plan in plans])
+    weights = target.weights
+    giver: dict[str, Plan] = {}
+    for plan in plans:
+        giver.update(dict.fromkeys(plan.tensors, plan))
+        report.mismatched = {k: v for k, v in report.mismatched.items() if k not in plan.tensors}
+        report.mismatched.update(plan.mismatched)
+        report.unexpected += plan.match.unexpected
+        label = f"{plan.source}: " if len(plans) > 1 else ""
+        report.notes += [label + note for note in plan.match.notes + plan.match.doubts]
+    for key, plan in giver.items():
+        if plan.match.pairs[key] != key:
+            report.renamed[key] = plan.match.pairs[key]
+        if key in plan.cast:
+            report.cast[key] = plan.cast[key]
+    transposed = {(id(plan), key) for plan in plans for key in plan.transposed}
+    report.transposed = [key for key, plan in giver.items() if (id(plan), key) in transposed]
+
+    filled = {weights[key].first_key for key in giver}
+    report.loaded = [key for key, wanted in weights.items() if wanted.first_key in filled]
+    loaded = set(report.loaded)
+    ignored = dict.fromkeys(key for plan in plans for key in plan.match.ignored)
+    report.ignored = [key for key in ignored if key not in loaded]
+    if tied := [key for key in ignored if key in loaded and key not in giver]:
+        report.notes.append(f"Ignored, but tied to a weight that was loaded: {some_of(tied)}.")
+    scope = {key for plan in plans for key in plan.match.scope}
+    absent = scope - loaded - ignored.keys() - report.mismatched.keys()
+    report.missing = [key for key in weights if key in absent]
+
+    sizes = {w.first_key: math.prod(w.shape) for w in weights.values() if w.is_parameter}
+    total = sum(sizes.values())
+    report.share = sum(sizes.get(key, 0) for key in filled) / total if total else 1.0
+    return report
+
+
+def gaps(report: LoadReport) -> list[str]:
+    """A line for each kind of thing that `strict` refuses."""
+    shapes = [
+        f"{key} {stored} in the file, {wanted} in the model"
+        for key, (stored, wanted) in report.mismatched.items()
+    ]
+    lines = [f"mismatched ({len(shapes)}): {some_of(shapes, _MAX_GROUPS, '; ')}"] if shapes else []
+    return [*lines, *_line("missing", report.missing), *_line("unexpected", report.unexpected)]
+
+
+def _changes(report: LoadReport) -> Iterator[str]:
+    yield from _line("ignored", report.ignored)
+    if report.renamed:
+        examples = (f"{old} -> {new}" for new, old in report.renamed.items())
+        yield f"renamed ({len(report.renamed)}): {some_of(examples, 2)}"
+    for types in dict.fromkeys(report.cast.values()):
+        keys = [key for key, pair in report.cast.items() if pair == types]
+        yield from _line(f"cast from {types[0]} to {types[1]}", keys)
+    yield from _line("transposed", report.transposed)
+
+
+def _line(label: str, keys: Collection[str]) -> list[str]:
+    return [f"{label} ({len(keys)}): {_by_layer(keys)}"] if keys else []
+
+
+def _by_layer(keys: Collection[str]) -> str:
+    """The keys themselves if they are few, or else the deepest layers that are."""
+    paths = [key.split(".", _MAX_GROUPS) for key in keys]
+    for depth in range(_MAX_GROUPS + 1, 0, -1):
+        groups = Counter(".".join(path[:depth]) for path in paths)
+        if len(groups) <= _MAX_GROUPS:
+            break
+    whole = set(keys)
+    texts = (name if name in whole else f"{name}.* ({count})" for name, count in groups.items())
+    return some_of(texts, _MAX_GROUPS)
+
+
+def _printable(line: str) -> str:
+    """Names come from files, and must not steer a terminal."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in line[:2000])
