@@ -1,5 +1,8 @@
 """Crash-safe, exact and fast checkpoints for PaddlePaddle, in Paddle's own files."""
 
+from ppckpt.api import init_model, save_model
+from ppckpt.checkpointer import Checkpointer
+from ppckpt.config import load_config
 from ppckpt.errors import (
     CheckpointError,
     CheckpointNotFoundError,
@@ -8,14 +11,35 @@ from ppckpt.errors import (
     MismatchError,
     SaveError,
 )
+from ppckpt.pretrained import LoadReport, load_pretrained
+from ppckpt.shards import Shard
+from ppckpt.store.checkpoint import Checkpoint
+from ppckpt.store.lookup import list_checkpoints, open_checkpoint
+from ppckpt.store.retention import Keep
+from ppckpt.training import ResumableBatchSampler, SaveSchedule, VisualDLLog, seed_step
 
 __version__ = "1.0.0"
 
 __all__ = [
+    "Checkpoint",
     "CheckpointError",
     "CheckpointNotFoundError",
+    "Checkpointer",
     "ConfigError",
     "CorruptCheckpointError",
+    "Keep",
+    "LoadReport",
     "MismatchError",
+    "ResumableBatchSampler",
     "SaveError",
+    "SaveSchedule",
+    "Shard",
+    "VisualDLLog",
+    "init_model",
+    "list_checkpoints",
+    "load_config",
+    "load_pretrained",
+    "open_checkpoint",
+    "save_model",
+    "seed_step",
 ]

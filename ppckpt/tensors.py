@@ -225,6 +225,23 @@ class ComputedTensor(Tensor):
         return ArrayTensor(self._compute()).chunks()
 
 
+class DeferredTensor(Tensor):
+    """Stands for a tensor in a file that is opened only if the tensor is used."""
+
+    __slots__ = ("_find",)
+
+    def __init__(self, dtype: str, shape: Shape, find: Callable[[], Tensor]) -> None:
+        self.dtype = dtype
+        self.shape = shape
+        self._find = find
+
+    def copy_to(self, out: Array, box: Box | None = None) -> None:
+        self._find().copy_to(out, box)
+
+    def spans(self, box: Box | None = None) -> Iterable[tuple[File, Span]]:
+        return self._find().spans(box)
+
+
 class JoinedTensor(Tensor):
     """Pieces at their offsets. A piece may reach past the edges, which makes this a slice of it."""
 

@@ -10,17 +10,21 @@ from ppckpt.tensors import Tensor, verify
 Path = tuple[Any, ...]
 
 
-def map_leaves(tree: Any, change: Callable[[Any], Any]) -> Any:
+def map_leaves(
+    tree: Any, change: Callable[[Any], Any], is_leaf: Callable[[Any], bool] | None = None
+) -> Any:
     """Rebuild a tree with each leaf changed. The tree itself is left alone."""
+    if is_leaf and is_leaf(tree):
+        return change(tree)
     if isinstance(tree, dict):
         rebuilt = copy.copy(tree)
         for key, value in tree.items():
-            rebuilt[key] = map_leaves(value, change)
+            rebuilt[key] = map_leaves(value, change, is_leaf)
         return rebuilt
     if type(tree) in (list, tuple):
-        return type(tree)(map_leaves(value, change) for value in tree)
+        return type(tree)(map_leaves(value, change, is_leaf) for value in tree)
     if type(tree) is deque:
-        return deque((map_leaves(value, change) for value in tree), tree.maxlen)
+        return deque((map_leaves(value, change, is_leaf) for value in tree), tree.maxlen)
     return change(tree)
 
 

@@ -1,4 +1,5 @@
 import os
+import sys
 import zlib  # noqa: F401  Paddle 2.6 crashes zlib unless zlib is loaded first.
 from pathlib import Path
 
@@ -24,3 +25,10 @@ def samples():
     if not folder:
         pytest.skip("PPCKPT_SAMPLES does not name a folder of sample files")
     return Path(folder)
+
+
+@pytest.fixture(autouse=True)
+def _back_to_dygraph():
+    yield
+    if "paddle" in sys.modules:
+        sys.modules["paddle"].disable_static()

@@ -8,6 +8,7 @@ docs/format.md describes the index.
 import base64
 import functools
 import json
+import math
 import pickle as op
 import re
 from collections.abc import Collection, Iterator
@@ -83,6 +84,16 @@ def write_indexed(output: Writable, encoded: Encoded, save_id: str, meta: Any = 
     return Seal(writer.size + len(content) + _FOOTER_BYTES, digest)
 
 
+def _footer(file: File) -> re.Match[bytes] | None:
+    size = min(file.size, _FOOTER_BYTES)
+    return _FOOTER.fullmatch(file.read(file.size - size, size))
+
+
+def is_marked(file: File) -> bool:
+    """Whether ppckpt wrote this file, be it whole or not."""
+    return file.read(0, min(file.size, 2 + len(_HEAD)))[2:] == _HEAD or bool(_footer(file))
+
+
 class PickleFile:
     """A pickle from ppckpt or from any other program. Only ours have a `seal` and a `save_id`."""
 
@@ -96,11 +107,9 @@ class PickleFile:
         self._index: dict[str, Any] = {}
         if not file.size:
             raise file.damaged("it is empty (0 bytes)")
-        tail = file.read(max(file.size - _FOOTER_BYTES, 0), min(file.size, _FOOTER_BYTES))
-        footer = _FOOTER.fullmatch(tail)
-        if footer:
+        if footer := _footer(file):
             self._read_index(int(footer[1], 16), footer[2].decode())
-        elif file.read(0, min(file.size, 2 + len(_HEAD)))[2:] == _HEAD:
+        elif is_marked(file):
             raise file.damaged("its end is cut off or changed")
 
     @functools.cached_property
@@ -158,14 +167,14 @@ class PickleFile:
             raise self.file.damaged("its index is malformed") from error
 
 
+def checked_dtype(dtype: Any) -> str:
+    if re.fullmatch(r"[a-z]+\d*(_e\dm\d(fn)?)?|[<|][SU][1-9]\d*", dtype):
+        stored = storage_dtype(dtype)
+        if stored.kind in ARRAY_KINDS and stored.itemsize:
+            return dtype
+    raise ValueError("a tensor has an unknown type")
+
+
 @functools.lru_cache(maxsize=4096, typed=True)
 def _checked_nbytes(dtype: str, *shape: int) -> int:
-    if not re.fullmatch(r"[a-z]+\d*(_e\dm\d(fn)?)?|[<|][SU][1-9]\d*", dtype):
-        raise ValueError("a tensor has an unknown type")
-    stored = storage_dtype(dtype)
-    if stored.kind not in ARRAY_KINDS or not stored.itemsize:
-        raise ValueError("a tensor has an unknown type")
-    nbytes = stored.itemsize
-    for length in checked_shape(shape):
-        nbytes *= length
-    return nbytes
+    return storage_dtype(checked_dtype(dtype)).itemsize * math.prod(checked_shape(shape))

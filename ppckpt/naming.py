@@ -1,0 +1,92 @@
+"""Paddle's generated names: `conv2d_17.w_0`, and `conv2d_17.w_0_moment1_0` for its slot."""
+
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+
+MASTER_SLOT = "master_weight"
+
+_COUNTED = re.compile(r"(.+?)_(\d{1,9})(\..*)?", re.DOTALL)
+_RANK = re.compile(r"@rank@\d+")
+_RATE = re.compile(r"learning_rate_\d+")
+_SLOT = re.compile(r"(?:(fp32_master)_\d+(?:_|$))?(.*?)(?:_\d+)?", re.DOTALL)
+# Longer names first, so that an optimizer's own name can be cut from the front of a slot's.
+_KNOWN_SLOT = re.compile(
+    r"(?:^|_)(_avg_squared_grad|_avg_squared_update|momentum_decay_pow|beta[12]_pow_acc|beta[12]_pow"
+    r"|learning_rates|moment2_max|mean_square|mu_product|mean_grad|inf_norm|velocity|momentum"
+    r"|moment[12]?|prevs|slow|rho|[dym])$"
+)
+
+
+def is_rate_variable(name: str) -> bool:
+    return _RATE.fullmatch(name) is not None
+
+
+def without_rank(name: str) -> str:
+    """Projects put the rank into a shard's name; rank 0's stands for the whole tensor."""
+    return _RANK.sub("@rank@00000", name) if "@" in name else name
+
+
+def without_counter(name: str) -> str:
+    match = _COUNTED.fullmatch(name)
+    return match[1] + (match[3] or "") if match else without_rank(name)
+
+
+def match_generated(stored_names: Iterable[str], wanted_names: Iterable[str]) -> dict[str, str]:
+    """Map each wanted name to the stored one that it stands for.
+
+    Where both sides have as many layers of a kind, they pair up in the order of their counters,
+    which shift with whatever the process built earlier. Otherwise only equal names match.
+    """
+    stored = {without_rank(name): name for name in stored_names}
+    wanted = list(wanted_names)
+    stored_counters, wanted_counters = _counters(stored), _counters(wanted)
+    shifted = {
+        kind: dict(zip(counters, stored_counters[kind]))
+        for kind, counters in wanted_counters.items()
+        if len(counters) == len(stored_counters.get(kind, ()))
+    }
+    matches = {}
+    for name in wanted:
+        candidate, match = without_rank(name), _COUNTED.fullmatch(name)
+        if match and match[1] in shifted:
+            candidate = without_rank(f"{match[1]}_{shifted[match[1]][match[2]]}{match[3] or ''}")
+        if candidate in stored:
+            matches[name] = stored[candidate]
+    return matches
+
+
+def _counters(names: Iterable[str]) -> dict[str, list[str]]:
+    found = defaultdict(set)
+    for name in names:
+        if match := _COUNTED.fullmatch(name):
+            found[match[1]].add(match[2])
+    return {kind: sorted(counters, key=int) for kind, counters in found.items()}
+
+
+def plain_slot(slot: str) -> str:
+    """A slot's name without the name that the user gave to the optimizer."""
+    match = _KNOWN_SLOT.search(slot)
+    return match[1] if match else slot
+
+
+def identify_slots(names: Iterable[str], parameters: Collection[str]) -> dict[str, tuple[str, str]]:
+    """Map each optimizer variable to its parameter's name and its slot.
+
+    The parameter is "" for a variable that belongs to none, such as a loss scale. When two
+    optimizers give a parameter the same slot, the second is `slot#1`.
+    """
+    identified = {}
+    seen: dict[tuple[str, str], int] = defaultdict(int)
+    for name in sorted(names, key=lambda name: (len(name), name)):
+        cut = len(name)
+        while cut > 0 and name[:cut] not in parameters:
+            cut = name.rfind("_", 0, cut)
+        parameter, rest = (name[:cut], name[cut + 1 :]) if cut > 0 else ("", name)
+        match = _SLOT.fullmatch(rest)
+        assert match is not None  # Every part of the pattern is optional.
+        slot = (plain_slot(match[2]) if parameter else match[2]) or MASTER_SLOT
+        count = seen[parameter, slot]
+        seen[parameter, slot] += 1
+        identified[name] = (parameter, f"{slot}#{count}" if count else slot)
+    return identified

@@ -1,0 +1,1 @@
+"""The only code that imports Paddle. Differences between its versions end here."""

@@ -1,0 +1,177 @@
+"""Learning rates, be they schedulers or plain numbers.
+
+Paddle's `state_dict()` leaves out a scheduler's settings and, for some, part of its position. So
+every plain attribute is recorded too.
+"""
+
+import copy
+import math
+import numbers
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from paddle.optimizer import lr as schedulers
+
+from ppckpt.runtime.live import ScopeTensor, is_paddle_tensor
+from ppckpt.runtime.model import ModelState, unwrap
+
+Description = dict[str, Any]
+
+_NOT_STATE = {"keys", "verbose", "_var_name"}
+_RESTART_POSITION = {"T_cur", "T_i"}
+
+
+@dataclass
+class Rate:
+    """Exactly one of `scheduler` and `value` is set."""
+
+    scheduler: Any = None
+    value: float | None = None
+    set_value: Callable[[float], object] | None = None
+    variable: ScopeTensor | None = None
+
+    def describe(self) -> Description:
+        if self.scheduler is None:
+            return {"kind": "a constant rate", "value": self.value}
+        return {**describe(self.scheduler), "state": self.scheduler.state_dict()}
+
+
+def is_scheduler(value: Any) -> bool:
+    return isinstance(value, schedulers.LRScheduler)
+
+
+def optimizer_rate(optimizer: Any) -> Rate:
+    rate = optimizer._learning_rate
+    if is_scheduler(rate):
+        return Rate(rate)
+    return Rate(None, float(rate), optimizer.set_lr)
+
+
+def program_rates(program: Any, model: ModelState) -> list[Rate]:
+    scheduler = getattr(unwrap(program), "lr_scheduler", None)
+    rates = []
+    for name in model.rate_variables:
+        variable = ScopeTensor(name, False)
+        if scheduler is not None and scheduler._var_name == name:
+            rates.append(Rate(scheduler, variable=variable))
+        else:
+            values = variable.source().copy()
+
+            def set_value(value: float, to: ScopeTensor = variable, like: Any = values) -> None:
+                to.assign(np.full_like(like, value))
+
+            rates.append(Rate(None, float(values.item()), set_value, variable))
+    return rates
+
+
+def _inner(scheduler: Any) -> Iterator[tuple[str, Any]]:
+    for name, value in vars(scheduler).items():
+        if is_scheduler(value):
+            yield name, value
+        elif isinstance(value, list | tuple):
+            yield from ((f"{name}[{i}]", v) for i, v in enumerate(value) if is_scheduler(v))
+
+
+def _is_plain(value: Any) -> bool:
+    if type(value) in (list, tuple):
+        return all(map(_is_plain, value))
+    return value is None or type(value) in (bool, int, float, str) or isinstance(value, np.number)
+
+
+def describe(scheduler: Any) -> Description:
+    inner = {name: describe(value) for name, value in _inner(scheduler)}
+    kinds = ", ".join(description["kind"] for description in inner.values())
+    attributes = {
+        name: value.item() if is_paddle_tensor(value) and value.size == 1 else value
+        for name, value in vars(scheduler).items()
+        if name not in _NOT_STATE
+    }
+    return {
+        "kind": type(scheduler).__name__ + (f"({kinds})" if kinds else ""),
+        "attributes": {name: value for name, value in attributes.items() if _is_plain(value)},
+        "inner": inner,
+    }
+
+
+def edits(scheduler: Any, saved: Description) -> list[str]:
+    """The settings that differ from the saved ones."""
+    position = {*scheduler.state_dict(), *_RESTART_POSITION}
+    now = describe(scheduler)["attributes"]
+    found = [
+        f"{'learning_rate' if name == 'base_lr' else name} was {value} and is now {now[name]}"
+        for name, value in saved["attributes"].items()
+        if name in now and name not in position and now[name] != value
+    ]
+    for name, inner in _inner(scheduler):
+        found += edits(inner, saved["inner"][name])
+    return found
+
+
+def restore(scheduler: Any, saved: Description) -> None:
+    """Take the saved settings and position."""
+    if "state" in saved:
+        scheduler.set_state_dict(saved["state"])
+    vars(scheduler).update({k: v for k, v in saved["attributes"].items() if k in vars(scheduler)})
+    for name, inner in _inner(scheduler):
+        restore(inner, saved["inner"][name])
+
+
+def move_to(scheduler: Any, state: dict[str, Any], old_base: float | None = None) -> None:
+    """Keep the scheduler's own settings, and take only the saved position."""
+    if isinstance(scheduler, schedulers.ReduceOnPlateau):
+        scheduler.set_state_dict(state)
+        scheduler.last_lr *= scheduler.base_lr / old_base if old_base else 1
+    else:
+        scheduler.step(state["last_epoch"])
+        _find_restart(scheduler)
+
+
+def fits(scheduler: Any, state: Any) -> bool:
+    """Whether a bare `state_dict()` can be this scheduler's."""
+
+    def same_keys(ours: Any, theirs: Any) -> bool:
+        if not isinstance(ours, dict):
+            return isinstance(theirs, numbers.Real) or not isinstance(ours, numbers.Real)
+        return (
+            isinstance(theirs, dict)
+            and ours.keys() == theirs.keys()
+            and all(same_keys(value, theirs[key]) for key, value in ours.items())
+        )
+
+    return same_keys(scheduler.state_dict(), state)
+
+
+def rate_at(scheduler: Any, state: dict[str, Any]) -> float | None:
+    """The rate that a built-in scheduler's settings give at a saved position, if they decide it."""
+    family = [scheduler, *(inner for _, inner in _inner(scheduler))]
+    if any(
+        type(member).__module__ != schedulers.__name__
+        or isinstance(member, schedulers.ReduceOnPlateau)
+        for member in family
+    ):
+        return None
+    trial = copy.deepcopy(scheduler)
+    trial.verbose = False
+    move_to(trial, state)
+    return float(trial.last_lr)
+
+
+def restore_bare(scheduler: Any, state: dict[str, Any]) -> None:
+    scheduler.set_state_dict(state)
+    _find_restart(scheduler)
+
+
+def _find_restart(scheduler: Any) -> None:
+    """Work out the current cycle, which CosineAnnealingWarmRestarts does not save."""
+    if isinstance(scheduler, schedulers.CosineAnnealingWarmRestarts):
+        position, period = scheduler.last_epoch, scheduler.T_0
+        while position >= period and scheduler.T_mult > 1:
+            position, period = position - period, period * scheduler.T_mult
+        scheduler.T_cur, scheduler.T_i = position % period, period
+
+
+def same_rate(first: float, second: float) -> bool:
+    # A static graph holds its rate in float32.
+    return math.isclose(first, second, rel_tol=1e-6, abs_tol=1e-12)

@@ -1,0 +1,1 @@
+"""Run directories: committing, finding, reading and pruning checkpoints, without Paddle."""
