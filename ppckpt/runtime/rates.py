@@ -123,9 +123,24 @@ def move_to(scheduler: Any, state: dict[str, Any], old_base: float | None = None
     if isinstance(scheduler, schedulers.ReduceOnPlateau):
         scheduler.set_state_dict(state)
         scheduler.last_lr *= scheduler.base_lr / old_base if old_base else 1
-    else:
+    elif all(map(_can_jump, _family(scheduler))):
         scheduler.step(state["last_epoch"])
         _find_restart(scheduler)
+    else:
+        if scheduler.last_epoch > state["last_epoch"]:
+            scheduler.step(0)
+        for _ in range(state["last_epoch"] - scheduler.last_epoch):
+            scheduler.step()
+
+
+def _family(scheduler: Any) -> list[Any]:
+    return [scheduler, *(member for _, inner in _inner(scheduler) for member in _family(inner))]
+
+
+def _can_jump(scheduler: Any) -> bool:
+    """Whether its rate follows from the step alone, and not from the rate before."""
+    built_in = type(scheduler).__module__ == schedulers.__name__
+    return built_in and not isinstance(scheduler, schedulers.LinearLR | schedulers.ReduceOnPlateau)
 
 
 def fits(scheduler: Any, state: Any) -> bool:
@@ -145,12 +160,7 @@ def fits(scheduler: Any, state: Any) -> bool:
 
 def rate_at(scheduler: Any, state: dict[str, Any]) -> float | None:
     """The rate that a built-in scheduler's settings give at a saved position, if they decide it."""
-    family = [scheduler, *(inner for _, inner in _inner(scheduler))]
-    if any(
-        type(member).__module__ != schedulers.__name__
-        or isinstance(member, schedulers.ReduceOnPlateau)
-        for member in family
-    ):
+    if not all(map(_can_jump, _family(scheduler))):
         return None
     trial = copy.deepcopy(scheduler)
     trial.verbose = False

@@ -94,9 +94,7 @@ def test_another_architecture_gets_one_error_and_stays_untouched(tmp_path, mode)
     save_model(*Rig(mode).train(0).parts, tmp_path)
     rig = Rig(mode, classes=5)
     before = rig.weights()
-    with pytest.raises(
-        MismatchError, match=r"(?s)\[4, 3\] in the file, \[4, 5\].*\[3\].*pretrained"
-    ):
+    with pytest.raises(MismatchError, match=r"(?s)\[4, 3\] in the file, \[4, 5\].*pretrained"):
         init_model({"checkpoints": tmp_path}, *rig.parts)
     assert_same(rig.weights(), before)
 

@@ -27,15 +27,14 @@ def test_dygraph_files_hold_what_paddle_save_writes(tmp_path):
 
 
 def test_plain_paddle_resumes_a_dygraph_run(tmp_path):
-    first = scheduled("dygraph").train(0, 1)
+    with paddle.utils.unique_name.guard():
+        first = scheduled("dygraph").train(0, 1)
     path = ppckpt.save_model(*first.parts, tmp_path).path
     with paddle.utils.unique_name.guard():
         second = Rig(rate=paddle.optimizer.lr.StepDecay(0.1, 2))
         second.model.set_state_dict(paddle.load(path + ".pdparams"))
         second.optimizer.set_state_dict(paddle.load(path + ".pdopt"))
-        with paddle.utils.unique_name.guard():
-            expected = first.train(2).weights()
-        assert_same(second.train(2).weights(), expected)
+        assert_same(second.train(2).weights(), first.train(2).weights())
 
 
 @pytest.mark.parametrize("rate", [0.1, paddle.optimizer.lr.StepDecay(0.1, 100)])
