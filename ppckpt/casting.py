@@ -1,12 +1,13 @@
 """Changes a tensor's type, including those that NumPy lacks. No value is ever lost silently."""
 
 import functools
-from typing import Any
+from collections.abc import Iterable
 
 import numpy as np
 
 from ppckpt.errors import MismatchError
-from ppckpt.tensors import Array, Box, Tensor, storage_dtype
+from ppckpt.storage import File, Span
+from ppckpt.tensors import Array, Box, ComputedTensor, Tensor, storage_dtype
 
 _FLOAT8_MANTISSA_BITS = {"float8_e4m3fn": 3, "float8_e5m2": 2}
 
@@ -31,7 +32,10 @@ def cast(tensor: Tensor, dtype: str, label: str) -> Tensor:
     source, target = storage_dtype(tensor.dtype).kind, storage_dtype(dtype).kind
     if {source, target} & set("SU") or (source == "c" and target != "c"):
         raise MismatchError(f"{label} is {tensor.dtype}, which cannot be cast to {dtype}.")
-    return _CastTensor(tensor, dtype, label)
+    result = _CastTensor(tensor, dtype, label)
+    if isinstance(tensor, ComputedTensor):  # Each of its parts would cost as much as the whole.
+        return ComputedTensor(dtype, tensor.shape, result.copy, [result])
+    return result
 
 
 class _CastTensor(Tensor):
@@ -49,7 +53,7 @@ class _CastTensor(Tensor):
     def copy_to(self, out: Array, box: Box | None = None) -> None:
         out[...] = self._converted(self._source.copy(box))
 
-    def spans(self, box: Box | None = None) -> Any:
+    def spans(self, box: Box | None = None) -> Iterable[tuple[File, Span]]:
         return self._source.spans(box if self._rehearsed else None)
 
     def rehearse(self) -> None:

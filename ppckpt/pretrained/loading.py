@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import logging
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from ppckpt.errors import ConfigError, CorruptCheckpointError, MismatchError
 from ppckpt.formats.contents import Contents
@@ -24,8 +24,6 @@ if TYPE_CHECKING:
     from ppckpt.runtime.model import ModelState
 
 _log = logging.getLogger("ppckpt")
-_T = TypeVar("_T")
-_PerSource = _T | Sequence[_T | None] | None
 
 
 def load_pretrained(
@@ -35,10 +33,10 @@ def load_pretrained(
     ignore: Pattern | Iterable[Pattern] | None = (),
     rename: Mapping[str, str] | None = None,
     strict: bool = False,
-    into: _PerSource[str] = None,
-    by_name: _PerSource[bool] = None,
-    framework: _PerSource[str] = None,
-    sha256: _PerSource[str] = None,
+    into: str | Sequence[str | None] | None = None,
+    by_name: bool | Sequence[bool | None] | None = None,
+    framework: str | Sequence[str | None] | None = None,
+    sha256: str | Sequence[str | None] | None = None,
     allow: Collection[str] = (),
     shards: Mapping[str, Shard] | None = None,
 ) -> LoadReport:
@@ -131,7 +129,7 @@ def _target(model: Any, state: ModelState, shards: Mapping[str, Shard]) -> Targe
         )
         for key, live in state.weights.items()
     }
-    return Target(weights, state.by_variable)
+    return Target(weights, state.by_variable, state.use_order)
 
 
 def _read(request: Request, target: Target, allow: Collection[str]) -> Plan:

@@ -1,24 +1,14 @@
 """Decides which stored tensor belongs to which weight. It reads no values and changes nothing."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from ppckpt.errors import ConfigError, MismatchError, some_of
 from ppckpt.formats.contents import Weights
-from ppckpt.naming import match_generated
 from ppckpt.pretrained.prefixes import find_prefix
 from ppckpt.pretrained.request import Request
 from ppckpt.pretrained.target import Target, Wanted
-
-# Training state that static files and PyTorch keep among the weights.
-_BOOKKEEPING = re.compile(
-    r"learning_rate_\d+|@LR_DECAY_COUNTER@|(.*\.)?num_batches_tracked"
-    r"|.+_(velocity|moment[12]?|beta[12]_pow_acc|momentum|mean_square|mean_grad|inf_norm)_\d+"
-)
-_GENERATED = re.compile(r".*_\d+(\.[wb]_\d+)?")
-_EXPORT_SUFFIX = re.compile(r"(_deepcopy_\d+)+$")
-_DB_HEAD_WORDS = re.compile("binarize|thresh")
+from ppckpt.pretrained.variables import is_bookkeeping, match_variables
 
 
 @dataclass
@@ -43,7 +33,7 @@ def match(weights: Weights, target: Target, request: Request, source: str) -> Ma
         found = _by_key(stored, scope, request, source, notes)
         by_variable = not found and request.by_name is None and weights.by_variable
     if by_variable:
-        found = _by_variable(stored, weights.names, scope, doubts)
+        found = match_variables(stored, weights, scope, target.use_order, request, doubts)
 
     def is_ignored(key: str) -> bool:
         variable = scope[key].variable if by_variable else key
@@ -59,7 +49,7 @@ def match(weights: Weights, target: Target, request: Request, source: str) -> Ma
         for name in stored
         if name not in taken and weights.names.get(stored[name], "") not in used
     ]
-    left = [name for name in left if not _BOOKKEEPING.fullmatch(name)]
+    left = [name for name in left if not is_bookkeeping(name)]
     ignored += [stored[name] for name in left if request.ignores(name)]
     unexpected = [stored[name] for name in left if not request.ignores(name)]
     seen = [*scope, *stored, *weights.tensors]
@@ -122,44 +112,3 @@ def _by_key(
                 found[key] = moved
     free = stored.keys() - found.values()
     return {key: name for key, name in names.items() if name in free} | found
-
-
-def _by_variable(
-    stored: Mapping[str, str],
-    variables: Mapping[str, str],
-    scope: Mapping[str, Wanted],
-    doubts: list[str],
-) -> dict[str, str]:
-    by_variable: dict[str, str] = {}
-    for name, key in stored.items():
-        # A key that the user renamed is meant as it stands.
-        by_variable.setdefault(variables.get(key, key) if name == key else name, name)
-    names = {}
-    for key, wanted in scope.items():
-        # PaddleOCR's DB head has words in its names that its static ancestor lacked.
-        plain = _DB_HEAD_WORDS.sub("", wanted.variable)
-        use_plain = wanted.variable not in by_variable and plain in by_variable
-        names[key] = plain if use_plain else wanted.variable
-    if not by_variable.keys() >= set(names.values()):
-        by_variable = _without_copy_marks(by_variable)
-        bare = {
-            name: bare for bare, name in _without_copy_marks({n: n for n in names.values()}).items()
-        }
-        names = {key: bare[name] for key, name in names.items()}
-    distinct = dict.fromkeys(names.values())
-    offered = [name for name in by_variable if name in distinct or not _BOOKKEEPING.fullmatch(name)]
-    matched = match_generated(offered, list(distinct))
-    if generated := [name for name in matched if _GENERATED.fullmatch(name)]:
-        shifted = sum(matched[name] != name for name in generated)
-        doubts.append(
-            f"Only generated names, such as {generated[0]}, were there to match {len(generated)} "
-            f"tensors by{f', {shifted} of them with shifted counters' if shifted else ''}. That "
-            "is right only if both models build their layers in the same order."
-        )
-    return {key: by_variable[matched[name]] for key, name in names.items() if name in matched}
-
-
-def _without_copy_marks(names: Mapping[str, str]) -> dict[str, str]:
-    """A deep copy, which exporters make, appends to each name. Drop that if names stay distinct."""
-    bare = {_EXPORT_SUFFIX.sub("", name): value for name, value in names.items()}
-    return bare if len(bare) == len(names) else dict(names)

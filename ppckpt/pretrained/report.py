@@ -83,7 +83,8 @@ def gaps(report: LoadReport) -> list[str]:
         for key, (stored, wanted) in report.mismatched.items()
     ]
     lines = [f"mismatched ({len(shapes)}): {some_of(shapes, _MAX_GROUPS, '; ')}"] if shapes else []
-    return [*lines, *_line("missing", report.missing), *_line("unexpected", report.unexpected)]
+    lines += _line("missing", report.missing) + _line("unexpected", report.unexpected)
+    return [_printable(line) for line in lines]
 
 
 def _changes(report: LoadReport) -> Iterator[str]:

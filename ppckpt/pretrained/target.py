@@ -30,3 +30,4 @@ class Wanted:
 class Target:
     weights: Mapping[str, Wanted]
     by_variable: bool  # A static Program, whose keys are variable names.
+    use_order: list[str] | None = None

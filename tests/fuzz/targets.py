@@ -13,13 +13,12 @@ from typing import NamedTuple
 import numpy as np
 from formats import foreign_files
 
-from ppckpt.errors import CheckpointError
+from ppckpt import CheckpointError, open_checkpoint
 from ppckpt.formats import checksums, manifest
 from ppckpt.formats.pickles.encoder import encode
 from ppckpt.formats.pickles.indexed import Seal, write_indexed
 from ppckpt.formats.sources.safetensors import write_safetensors
 from ppckpt.shards import Part, ShardedTensor
-from ppckpt.store.lookup import open_checkpoint
 from ppckpt.tensors import ArrayTensor
 
 MATRIX = np.arange(80, dtype="float32").reshape(8, 10)

@@ -8,11 +8,13 @@ from collections import OrderedDict, deque
 
 import numpy as np
 import pytest
+from formats.foreign_files import assert_same
 from fuzz.targets import TARGETS, build
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
+from ppckpt import open_checkpoint
 from ppckpt.formats.pickles.encoder import encode
 from ppckpt.formats.pickles.indexed import PickleFile, write_indexed
 from ppckpt.storage.memory import MemoryFile
@@ -111,3 +113,16 @@ def test_a_mutated_file_reads_or_raises_a_checkpoint_error(tmp_path, name):
     assert target.run(target.seed)
     results = [target.run(mutated(target.seed, chance)) for _ in range(200)]
     assert any(result is None for result in results)
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_each_format_also_reads_through_fsspec(tmp_path, name):
+    store = pytest.importorskip("fsspec").filesystem("memory")
+    target = build(name, tmp_path)
+    expected = target.run(target.seed)
+    for file in (tmp_path / name).iterdir():
+        store.pipe(str(file), file.read_bytes())
+    try:
+        assert_same(open_checkpoint(f"memory://{target.path}").weights(), expected)
+    finally:
+        store.rm(str(tmp_path), recursive=True)

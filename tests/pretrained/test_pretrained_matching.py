@@ -89,7 +89,7 @@ def test_a_file_from_which_nothing_loads_is_an_error(path, tmp_path):
     assert "'conv.weight'" in refused(holding(other=nn.Embedding(4, 4)), path)
     assert "no tensors" in refused(Net(), saved({}, tmp_path / "empty.pdparams"))
     assert "ignore" in refused(Net(), path, ignore=[".*"])
-    assert "empty.pdparams" in refused(Net(), [path, tmp_path / "empty.pdparams"])
+    assert "empty is" in refused(Net(), [path, tmp_path / "empty.pdparams"])
 
 
 def test_a_published_file_with_no_tensors_is_an_error(samples):

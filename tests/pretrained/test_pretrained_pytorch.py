@@ -8,7 +8,7 @@ from formats.foreign_files import assert_same, run_torch, write_torch
 from paddle import nn
 from pretrained.pretrained_models import Net, holding, randomized, values
 
-from ppckpt import load_pretrained
+from ppckpt import MismatchError, load_pretrained
 
 
 def as_pytorch(model):
@@ -30,6 +30,15 @@ def test_statistics_are_renamed_and_linear_layers_transposed(tmp_path, kind):
     report = load_pretrained(model, tmp_path / "w", strict=True)
     assert_same(values(model), values(source))
     assert report.transposed == ["square.weight", "head.weight"] and "PyTorch" in str(report)
+
+
+def test_half_precision_is_transposed_and_cast_and_checked(tmp_path):
+    weight, model = np.arange(6, dtype="float16").reshape(3, 2), nn.Linear(2, 3, bias_attr=False)
+    load_pretrained(model, write_torch(tmp_path / "w", {"weight": weight}))
+    assert_same(values(model), {"weight": weight.T.astype("float32")})
+    model.to(dtype="float16")
+    with pytest.raises(MismatchError, match="overflows"):
+        load_pretrained(model, write_torch(tmp_path / "w", {"weight": np.full((3, 2), 1e9, "f4")}))
 
 
 SQUARE = np.arange(4, dtype="float32").reshape(2, 2)

@@ -1,5 +1,6 @@
 """Weights that carry only variable names: static programs, exports and Paddle 1.x folders."""
 
+import copy
 import shutil
 
 import numpy as np
@@ -47,6 +48,40 @@ def test_a_layers_weights_load_into_a_program(tmp_path):
         assert set(report.mismatched) == {wider.names["head.weight"], wider.names["head.bias"]}
         assert set(report.ignored) == {wider.names["square.weight"], wider.names["square.bias"]}
         np.testing.assert_array_equal(wider.values()["norm._mean"], source.norm._mean)
+
+
+def test_our_static_weights_follow_the_forward_pass_and_not_the_order_of_building(tmp_path, caplog):
+    def build(order):
+        program, startup = paddle.static.Program(), paddle.static.Program()
+        with paddle.static.program_guard(program, startup):
+            layers = {name: nn.Linear(2, 2) for name in order}
+            y = layers["b"](layers["a"](paddle.static.data("x", [1, 2])))
+        executor = paddle.static.Executor(paddle.CPUPlace())
+        executor.run(startup)
+        return program, lambda: executor.run(program, {"x": np.ones((1, 2), "float32")}, [y])
+
+    with static_mode():
+        (source, run_source), (swapped, run_swapped) = build("ab"), build("ba")
+        load_pretrained(swapped, ppckpt.save_model(source, None, tmp_path).path, strict=True)
+        np.testing.assert_array_equal(run_swapped(), run_source())
+    assert "generated names" not in caplog.text
+
+
+def test_ignoring_an_extra_layer_lets_shifted_counters_pair_up(tmp_path):
+    source = randomized(Net())
+    path = dump(tmp_path / "w", {t.name: t.numpy() for t in source.state_dict().values()})
+    model = holding(net=Net(), extra=nn.Linear(3, 3))
+    report = load_pretrained(model, path)
+    assert "net.head.bias" in report.missing and "2 and 3 of linear" in str(report)
+    load_pretrained(model, path, ignore="extra", strict=True)
+    assert_same(values(model["net"]), values(source))
+
+
+def test_a_deep_copy_matches_the_names_of_its_original(tmp_path):
+    source, model = randomized(Net()), copy.deepcopy(Net())
+    path = dump(tmp_path / "w", {t.name: t.numpy() for t in source.state_dict().values()})
+    load_pretrained(model, path, strict=True)
+    assert_same(values(model), values(source))
 
 
 def test_other_keys_are_matched_by_generated_names_only_on_request(tmp_path):

@@ -57,6 +57,13 @@ class Record(Unfinished):
     """Stands in for a dataclass. As a value it becomes a dict of its fields; as a key it stays."""
 
 
+@dataclass
+class UserObject:
+    """A class that the user allowed, or an instance of one."""
+
+    value: Any
+
+
 @dataclass(frozen=True)
 class Named:
     """A global that a pickle named, and what calling it means here."""

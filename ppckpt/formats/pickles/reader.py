@@ -1,28 +1,24 @@
 """The one pickle reader. It walks the opcodes, steps over tensor data and runs no code."""
 
 import codecs
-import copy
 import pickle as op
 import struct
 from collections import deque
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from ppckpt.errors import CheckpointError
 from ppckpt.formats.pickles import allowed, limits
-from ppckpt.formats.pickles.allowed import Blob, Named, RefusedClassError, Unfinished
+from ppckpt.formats.pickles.allowed import Blob, Named, RefusedClassError, Unfinished, UserObject
+from ppckpt.formats.pickles.finishing import Budget, finished
 from ppckpt.storage import File
-from ppckpt.tensors import Tensor
 from ppckpt.trees import materialize
 
 _WINDOW = 8 << 10
 _LONG_BYTES = 256
 _LONG_TEXT = 4 << 10
-# Shared references may repeat data, but not without bound.
-_MAX_EXPANSION = 64
+_SET_COST = 4  # An empty set takes the memory of four dicts.
 _COLLECTIONS = (list, tuple, dict, set)
-_PLAIN = frozenset({int, float, bool, type(None), complex})
 
 _CONSTANTS = {op.NONE: None, op.NEWTRUE: True, op.NEWFALSE: False, op.EMPTY_TUPLE: ()}
 _NUMBERS = {op.BININT: "<i", op.BININT1: "<B", op.BININT2: "<H", op.BINFLOAT: ">d"}
@@ -37,13 +33,6 @@ _RUNS = {  # The format of the length, and the encoding of what follows.
     op.BINBYTES8: ("<Q", None),
     op.BYTEARRAY8: ("<Q", None),
 }
-
-
-@dataclass
-class _UserObject:
-    """A class that the user allowed, or an instance of one."""
-
-    value: Any
 
 
 def read_pickle(
@@ -63,7 +52,7 @@ def read_pickle(
     """
     machine = _Machine(file, allow, stand_ins or {}, persistent, data_size or 0)
     try:
-        return machine.finish(machine.run(), 0)
+        return finished(machine.run(), machine.budget)
     except (CheckpointError, MemoryError):
         raise
     except Exception as error:
@@ -88,10 +77,9 @@ class _Machine:
         self.stack: list[Any] = []
         self.marks: list[int] = []
         self.memo: dict[int, Any] = {}
-        self.values_left = limits.MAX_VALUES
         self.copies_left = 2 * limits.MAX_VALUES
         self.containers_left = limits.MAX_CONTAINERS
-        self.bytes_left = _MAX_EXPANSION * (file.size + data_size) + (64 << 20)
+        self.budget = Budget(file.size + data_size)
 
     @property
     def offset(self) -> int:
@@ -157,8 +145,8 @@ class _Machine:
             raise ValueError(f"an integer has more than {limits.MAX_INT_BYTES} bytes")
         self.stack.append(int.from_bytes(self.take(size), "little", signed=True))
 
-    def push_container(self, container: Any) -> None:
-        self.containers_left -= 1
+    def push_container(self, container: Any, cost: int = 1) -> None:
+        self.containers_left -= cost
         if self.containers_left < 0:
             raise ValueError(f"it has more than {limits.MAX_CONTAINERS:,} containers")
         self.stack.append(container)
@@ -179,7 +167,7 @@ class _Machine:
 
     def fill(self, method: str, kinds: Any, items: list[Any]) -> None:
         target = self.stack[-1]
-        if isinstance(target, _UserObject):
+        if isinstance(target, UserObject):
             target, items = target.value, [self.real(item) for item in items]
         elif not isinstance(target, kinds):
             raise ValueError("the pickle adds to something that is not a container")
@@ -203,7 +191,7 @@ class _Machine:
             found = stand_in if isinstance(stand_in, str) else Named(full, stand_in)
         elif found is None and full in self.allow:
             try:
-                found = _UserObject(allowed.import_class(module, name))
+                found = UserObject(allowed.import_class(module, name))
             except (ImportError, AttributeError) as error:
                 raise RefusedClassError(
                     f"{self.file.name} needs {full}, which cannot be imported: {error}. "
@@ -222,12 +210,12 @@ class _Machine:
         self.copies_left -= len(arguments)
         for argument in arguments:
             if type(argument) is Blob:
-                self.bytes_left -= argument.size
+                self.budget.bytes -= argument.size
             elif type(argument) in (str, bytes):
-                self.bytes_left -= len(argument)
+                self.budget.bytes -= len(argument)
             elif isinstance(argument, _COLLECTIONS):
                 self.copies_left -= len(argument)
-        if self.copies_left < 0 or self.bytes_left < 0:
+        if self.copies_left < 0 or self.budget.bytes < 0:
             raise ValueError("it repeats its values far beyond its own size")
 
     def call(self, *, new: bool) -> None:
@@ -235,10 +223,10 @@ class _Machine:
         if type(arguments) is not tuple:
             raise ValueError("the arguments of a call are not a tuple")
         self.charge(arguments)
-        if isinstance(function, _UserObject):
+        if isinstance(function, UserObject):
             kind, arguments = function.value, self.real(arguments)
             made = kind.__new__(kind, *arguments) if new else kind(*arguments)
-            self.push_container(_UserObject(made))
+            self.push_container(UserObject(made))
         elif isinstance(function, Named) and function.call is not None:
             self.push_container(function.call(*arguments))
         else:
@@ -250,7 +238,7 @@ class _Machine:
         if isinstance(target, Unfinished):
             self.charge(state if type(state) is tuple else (state,))
             target.build(state)
-        elif isinstance(target, _UserObject):
+        elif isinstance(target, UserObject):
             _set_state(target.value, self.real(state))
         elif not isinstance(target, dict):  # PyTorch hangs version numbers on its OrderedDicts.
             raise ValueError("the pickle sets the state of a plain value")
@@ -261,43 +249,7 @@ class _Machine:
         self.stack[-1] = self.persistent(self.stack[-1])
 
     def real(self, value: Any) -> Any:
-        return materialize(self.finish(value, 0))
-
-    def finish(self, value: Any, depth: int) -> Any:
-        """Replace the reader's own placeholders, within the limits on depth and size."""
-        if self.values_left < 0 or self.bytes_left < 0:
-            raise ValueError(
-                f"it expands to more than {limits.MAX_VALUES:,} values, "
-                f"or to more than {_MAX_EXPANSION} times its size"
-            )
-        kind = type(value)
-        if kind is str or kind in _PLAIN:
-            return value
-        if isinstance(value, Tensor):
-            self.bytes_left -= value.nbytes
-            return value if self.bytes_left >= 0 else self.finish(None, depth)
-        if depth > limits.MAX_DEPTH + 1:
-            raise ValueError(f"it is nested more than {limits.MAX_DEPTH} deep")
-        if isinstance(value, dict):
-            self.values_left -= len(value)
-            rebuilt = copy.copy(value)
-            for key, item in value.items():
-                rebuilt[key] = self.finish(item, depth + 1)
-            return rebuilt
-        if kind in (list, tuple, deque):
-            self.values_left -= len(value)
-            items = [self.finish(item, depth + 1) for item in value]
-            return deque(items, value.maxlen) if kind is deque else kind(items)
-        if kind is Blob:
-            self.bytes_left -= value.size
-            return value.load() if self.bytes_left >= 0 else self.finish(None, depth)
-        if isinstance(value, Unfinished):
-            if value.value is None:
-                raise ValueError("an object is never given its content")
-            return self.finish(value.value, depth + 1)
-        if kind is Named:
-            raise ValueError(f"it holds the class {value.name} as a value")
-        return value.value if kind is _UserObject else value
+        return materialize(finished(value, self.budget))
 
 
 def _set_state(target: Any, state: Any) -> None:
@@ -325,8 +277,10 @@ def _actions() -> list[Callable[[_Machine], object] | None]:
         op.LONG4: lambda m: m.push_long("<I"),
         op.EMPTY_LIST: lambda m: m.push_container([]),
         op.EMPTY_DICT: lambda m: m.push_container({}),
-        op.EMPTY_SET: lambda m: m.push_container(set()),
-        op.FROZENSET: lambda m: m.push_container(frozenset(allowed.checked_keys(m.pop()))),
+        op.EMPTY_SET: lambda m: m.push_container(set(), _SET_COST),
+        op.FROZENSET: lambda m: m.push_container(
+            frozenset(allowed.checked_keys(m.pop())), _SET_COST
+        ),
         op.LIST: lambda m: m.push_container(m.pop()),
         op.DICT: lambda m: m.push_dict(m.pop()),
         op.TUPLE: lambda m: m.push_container(tuple(m.pop())),
