@@ -207,7 +207,8 @@ class Checkpointer:
         try:
             self.close()
         except CheckpointError:
-            if error is None:  # Otherwise it is in the log, and must not hide the first error.
+            # It is in the log, and must not hide an earlier error. An exit is no error.
+            if error is None or isinstance(error, SystemExit):
                 raise
 
     def _draft(

@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from ppckpt.errors import CorruptCheckpointError
@@ -23,7 +23,7 @@ class Manifest:
     sequence: int  # Its place in the directory's commit order.
     created: float
     step: int | None
-    metrics: dict[str, float]
+    metrics: dict[str, float] = field(compare=False)  # NaN would make it differ from itself.
     world_size: int
     members: dict[str, Seal]  # By suffix, so that a renamed set still verifies.
     sharded: tuple[ShardedTensor, ...] = ()

@@ -65,15 +65,11 @@ class Checkpoint:
 
     def verify(self) -> None:
         """Read every byte, and raise `CorruptCheckpointError` for any damage."""
-        contents = self._pinned
-        if contents is None or isinstance(contents, CheckpointSet):
-            try:
-                contents = self._reopen()
-            except ReplacedError:
-                if contents is None:
-                    raise
-        with reading(contents):
-            contents.verify()
+        if isinstance(self._pinned, CheckpointSet):
+            # What matters is the files that are there now, unless a writer has moved on.
+            with contextlib.suppress(ReplacedError):
+                return self._reopen().verify()
+        self._read(lambda contents: contents.verify())
 
     def __repr__(self) -> str:
         return f"Checkpoint({self.path!r}, step={self.step})"

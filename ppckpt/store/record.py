@@ -35,13 +35,13 @@ def _parse(data: bytes, location: Location) -> list[str]:
         name = value.removeprefix(":").strip().strip("\"'").replace("\\", "/")
         if not name or not (colon or name.isdecimal()):
             continue
-        target = posixpath.normpath(posixpath.join("/", name.removeprefix(f"{location.parent}/")))
-        if name.startswith("..") or not names.is_plain_name(target[1:]):
+        target = posixpath.normpath(name.removeprefix(f"{location.parent}/"))
+        if not names.is_plain_name(target):
             raise CorruptCheckpointError(
                 f"{location} names {name!r}, which is outside its directory. Correct that line, "
                 "or give the path of one checkpoint."
             )
-        found.append((names.split_suffix(target[1:]) or (target[1:],))[0])
+        found.append((names.split_suffix(target) or (target,))[0])
     return found
 
 

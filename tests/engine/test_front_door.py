@@ -144,6 +144,8 @@ def test_extras_come_back_with_their_own_types(tmp_path):
 
 
 def test_an_enabled_scaler_resumes_exactly(tmp_path, monkeypatch):
+    monkeypatch.setattr(paddle.amp.grad_scaler.amp_global_state(), "amp_dtype", "float16")
+
     def build():
         # Paddle disables a scaler on the CPU, though its kernels run there.
         with monkeypatch.context() as patch:

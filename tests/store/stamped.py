@@ -1,0 +1,56 @@
+"""A job whose every saved value is its step, so that a mixture of two saves shows."""
+
+import pickle
+import zlib  # noqa: F401  Paddle 2.6 crashes zlib unless zlib is loaded first.
+
+import numpy as np
+import paddle
+
+import ppckpt
+
+
+class Stamped:
+    def __init__(self, width=2):
+        self.model = paddle.nn.Linear(width, width, bias_attr=False)
+        self.optimizer = paddle.optimizer.Momentum(parameters=self.model.parameters())
+        self.model.weight.sum().backward()
+        self.optimizer.step()
+        self.velocity = self.optimizer._accumulators["velocity"][self.model.weight.name]
+        self.stamp(-1)
+
+    def stamp(self, step):
+        for tensor in (self.model.weight, self.velocity):
+            tensor.set_value(np.full(tensor.shape, step, "float32"))
+
+    def held(self):
+        (step,) = np.unique([self.model.weight.numpy(), self.velocity.numpy()])
+        return int(step)
+
+    def checkpointer(self, directory, **options):
+        return ppckpt.Checkpointer(directory, self.model, self.optimizer, **options)
+
+    def save(self, checkpointer, step, name=None, *, background=False, **options):
+        self.stamp(step)
+        save = checkpointer.save_async if background else checkpointer.save
+        return save(name, step=step, states={"stamp": step}, **options)
+
+
+def stamp_of(checkpoint):
+    """The one step that all of a checkpoint is from."""
+    checkpoint.verify()
+    arrays = [*checkpoint.weights().values(), *(checkpoint.optimizer() or {}).values()]
+    (step,) = {*np.unique(arrays).tolist(), checkpoint.states()["stamp"], checkpoint.step}
+    return int(step)
+
+
+def stamps(directory):
+    return {c.name: stamp_of(c) for c in ppckpt.list_checkpoints(directory)}
+
+
+def assert_plain_readers_see_one_save(files):
+    """`files` maps the names in a run directory to their bytes."""
+    for name in [file.removesuffix(".pdparams") for file in files if file.endswith(".pdparams")]:
+        values = [*pickle.loads(files[f"{name}.pdparams"]).values()]
+        values += pickle.loads(files.get(f"{name}.pdopt", b"}.")).values()
+        steps = np.unique([value for value in values if isinstance(value, np.ndarray)]).tolist()
+        assert steps == [pickle.loads(files[f"{name}.states"])["stamp"]]
