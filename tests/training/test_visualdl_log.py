@@ -6,7 +6,8 @@ from ppckpt import ConfigError, VisualDLLog
 
 def curve(directory):
     (path,) = directory.iterdir()
-    return [(point.id, point.value) for point in LogReader(str(path)).get_data("scalar", "loss")]
+    points = LogReader(file_path=str(path)).get_data("scalar", "loss")
+    return [(point.id, point.value) for point in points]
 
 
 def log_steps(directory, resumed, steps, value):
