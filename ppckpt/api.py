@@ -44,7 +44,7 @@ def init_model(
     not resume.
     """
     checkpoint = initialise(Settings.from_config(config), model, optimizer, extras, shards)
-    return _progress(checkpoint) if checkpoint else {}
+    return progress(checkpoint) if checkpoint else {}
 
 
 def initialise(
@@ -53,6 +53,8 @@ def initialise(
     optimizer: Any,
     extras: Mapping[str, Any] | None = None,
     shards: Mapping[str, Shard] | None = None,
+    *,
+    drop_in: bool = False,
 ) -> Checkpoint | None:
     """`init_model`, for callers that want the checkpoint itself."""
     from ppckpt.engine import agreement, fitting, resume
@@ -62,7 +64,7 @@ def initialise(
 
     job = Job(model, optimizer, extras, shards, ranks.current())
     options = fitting.ResumeOptions(
-        settings.lr_on_resume, settings.fresh_state, settings.allow_classes
+        settings.lr_on_resume, settings.fresh_state, settings.allow_classes, drop_in
     )
     # One rank may evaluate on its own. Ranks that train, or hold shards, decide together.
     trains = bool(job.optimizers) or is_training_program(model)
@@ -89,16 +91,16 @@ def initialise(
     return result.checkpoint if result else None
 
 
-def _progress(checkpoint: Checkpoint) -> dict[str, Any]:
+def progress(checkpoint: Checkpoint) -> dict[str, Any]:
     states = checkpoint.states()
     best = states.get("best_model_dict")
     if not isinstance(best, Mapping):  # PaddleClas keeps its best score at the top level.
         best = {"metric": states["metric"]} if "metric" in states else {}
     step = states.get("global_step", checkpoint.step)
-    return {**best, "start_epoch": _epoch(checkpoint) + 1, "global_step": step or 0}
+    return {**best, "start_epoch": last_epoch(checkpoint) + 1, "global_step": step or 0}
 
 
-def _epoch(checkpoint: Checkpoint) -> int:
+def last_epoch(checkpoint: Checkpoint) -> int:
     """The last finished epoch. Projects that store none put it in a file's or a folder's name."""
     epoch = checkpoint.states().get("epoch")
     if isinstance(epoch, numbers.Integral):
@@ -147,12 +149,12 @@ def _remark_on_resume(settings: Settings, result: Resumed, trains: bool) -> None
             checkpoint.path,
             planned,
         )
-    if planned is not None and _epoch(checkpoint) >= planned:
+    if planned is not None and last_epoch(checkpoint) >= planned:
         logger.warning(
             "This run has already finished: %s is at epoch %s of %s. To train on, raise "
             "Global.epoch_num.",
             checkpoint.path,
-            _epoch(checkpoint),
+            last_epoch(checkpoint),
             planned,
         )
 

@@ -11,6 +11,16 @@ class CheckpointNotFoundError(CheckpointError):
     """A path names no checkpoint, or several with no order among them."""
 
 
+class ReplacedError(CheckpointNotFoundError):
+    """A writer replaced or pruned the checkpoint. Readers that know a path resolve it again."""
+
+    @classmethod
+    def of(cls, prefix: object) -> "ReplacedError":
+        return cls(
+            f"{prefix} was replaced or pruned after it was opened. Open it, or its run, again."
+        )
+
+
 class CorruptCheckpointError(CheckpointError):
     """A file is damaged, or is not what its name says."""
 

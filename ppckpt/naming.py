@@ -8,6 +8,7 @@ MASTER_SLOT = "master_weight"
 
 _COUNTED = re.compile(r"(.+?)_(\d{1,9})(\..*)?", re.DOTALL)
 _RANK = re.compile(r"@rank@\d+")
+_RANKED_TAIL = re.compile(r"(@rank@\d+\.[wb])(\.[wb])?(_0)?$")
 _RATE = re.compile(r"learning_rate_\d+")
 _SLOT = re.compile(r"(?:(fp32_master)_\d+(?:_|$))?(.*?)(?:_\d+)?", re.DOTALL)
 # Longer names first, so that an optimizer's own name can be cut from the front of a slot's.
@@ -38,7 +39,7 @@ def match_generated(stored_names: Iterable[str], wanted_names: Iterable[str]) ->
     Where both sides have as many layers of a kind, they pair up in the order of their counters,
     which shift with whatever the process built earlier. Otherwise only equal names match.
     """
-    stored = {without_rank(name): name for name in stored_names}
+    stored = {_canonical(name): name for name in stored_names}
     wanted = list(wanted_names)
     stored_counters, wanted_counters = _counters(stored), _counters(wanted)
     shifted = {
@@ -48,12 +49,17 @@ def match_generated(stored_names: Iterable[str], wanted_names: Iterable[str]) ->
     }
     matches = {}
     for name in wanted:
-        candidate, match = without_rank(name), _COUNTED.fullmatch(name)
+        candidate, match = _canonical(name), _COUNTED.fullmatch(name)
         if match and match[1] in shifted:
-            candidate = without_rank(f"{match[1]}_{shifted[match[1]][match[2]]}{match[3] or ''}")
+            candidate = _canonical(f"{match[1]}_{shifted[match[1]][match[2]]}{match[3] or ''}")
         if candidate in stored:
             matches[name] = stored[candidate]
     return matches
+
+
+def _canonical(name: str) -> str:
+    # insightface spells one classifier `.w`, `.w_0` or `.w.w_0`, by version and graph mode.
+    return _RANKED_TAIL.sub(r"\1", without_rank(name)) if "@" in name else name
 
 
 def _counters(names: Iterable[str]) -> dict[str, list[str]]:

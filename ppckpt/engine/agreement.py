@@ -5,13 +5,12 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from ppckpt import errors
-from ppckpt.errors import CheckpointError, ConfigError, some_of
+from ppckpt.errors import CheckpointError, ConfigError, ReplacedError, some_of
 from ppckpt.runtime.ranks import Ranks
 from ppckpt.storage import Location
 from ppckpt.store import names
 from ppckpt.store.commit import new_run_id
 from ppckpt.store.receipts import RANK_TIMEOUT, poll
-from ppckpt.store.sets import ReplacedError
 
 T = TypeVar("T")
 

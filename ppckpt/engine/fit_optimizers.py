@@ -90,7 +90,14 @@ def fit_optimizers(
         fitting.raise_problems("these optimizers")
     fits = [_Fit(state, o, s, matched, fitting) for o, s in zip(state.optimizers, saved)]
     fitting.raise_problems("this optimizer")
-    for fit in fits:
+    for fit, own in zip(fits, saved):
+        cannot_tell = own.trainable is None and fit.lacking and own.slots and not fit.left
+        if fitting.options.drop_in and cannot_tell:
+            fitting.warnings.append(
+                f"{fitting.path} has no optimizer state for {some_of(fit.lacking)}, as for layers "
+                "that never had a gradient. Theirs starts afresh."
+            )
+            continue
         fitting.problems += [f"{key}  has no optimizer state in the file" for key in fit.lacking]
         fitting.problems += [
             f"{key}  has state in the file, and is not trained" for key in fit.left

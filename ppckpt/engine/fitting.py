@@ -22,6 +22,9 @@ class ResumeOptions:
     lr_on_resume: str = "saved"
     fresh_state: Collection[str] | bool = ()
     allow: Collection[str] = ()
+    # For the drop-in modules, whose callers have no config key to excuse a layer that never had a
+    # gradient, and who expect another program's set to hold every Layer that they pass.
+    drop_in: bool = False
 
     def __post_init__(self) -> None:
         if self.lr_on_resume not in LR_CHOICES:

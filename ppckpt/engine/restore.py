@@ -101,8 +101,8 @@ class Restore:
                 continue
             if name in self._state.layers and name in saved:
                 fitting.problems.append(f"{name}  is a Layer here, and was not when saved")
-            elif name not in saved and (not self._shared or fitting.options.may_start_fresh(name)):
-                fresh.append(name)  # Other programs store no extras.
+            elif name not in saved and self._may_be_absent(name):
+                fresh.append(name)
             elif name not in saved:
                 fitting.problems.append(f"{name}  is not in the file")
             elif not rates.is_scheduler(extra):
@@ -121,6 +121,11 @@ class Restore:
                 f"{fitting.path} also holds {some_of(unused)}, which is not restored. To restore "
                 "it, pass it through `extras`."
             )
+
+    def _may_be_absent(self, name: str) -> bool:
+        options = self._fitting.options
+        required = self._shared or (options.drop_in and name in self._state.layers)
+        return not required or options.may_start_fresh(name)  # Other programs store no extras.
 
     def _fit_extra(self, name: str, extra: Any, saved: Any) -> None:
         def kept(leaf: Any) -> Any:

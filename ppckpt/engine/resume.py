@@ -15,13 +15,14 @@ from ppckpt.errors import (
     ConfigError,
     CorruptCheckpointError,
     MismatchError,
+    ReplacedError,
     some_of,
 )
 from ppckpt.storage import Location, PathLike
 from ppckpt.store import commit, lookup, names
 from ppckpt.store.checkpoint import Checkpoint, readable, reading, resumed
 from ppckpt.store.lookup import Candidate, Resolved
-from ppckpt.store.sets import CheckpointSet, ReplacedError
+from ppckpt.store.sets import CheckpointSet
 
 logger = logging.getLogger("ppckpt")
 

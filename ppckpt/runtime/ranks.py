@@ -5,8 +5,10 @@ under gloo, and do not run in static mode on the CPU.
 """
 
 import contextlib
+import functools
 import json
 import os
+import socket
 from typing import Any
 
 import paddle
@@ -32,7 +34,7 @@ class Ranks:
         """Every rank's value, which must be plain JSON."""
         if self.world_size == 1:
             return [value]
-        store, key = self._store(), f"ppckpt/{self._round}"
+        store, key = self._store, f"ppckpt/{self._round}"
         store.set(f"{key}/{self.rank}", json.dumps(value))
         self._meet(0, timeout)
         if self.rank == 0:
@@ -49,7 +51,7 @@ class Ranks:
     def _meet(self, flags: int, timeout: float) -> int:
         # Two counters take turns, so a job of any length needs no more. Rank 0 clears each before
         # it arrives at the other. It also hosts the store, so it must be the last to leave.
-        store, key = self._store(), f"ppckpt/meeting-{self._round % 2}"
+        store, key = self._store, f"ppckpt/meeting-{self._round % 2}"
         self._round += 1
         store.add(key, 1 + sum((flags >> bit & 1) << _FIELD_BITS * (bit + 1) for bit in _FLAGS))
         total = self._await(key, self.world_size, timeout)
@@ -63,7 +65,7 @@ class Ranks:
 
     def _await(self, key: str, count: int, timeout: float) -> int:
         def reached() -> int | None:
-            total = self._store().add(key, 0)
+            total = self._store.add(key, 0)
             return total if total & _FIELD_MASK >= count else None
 
         total = poll(reached, timeout)
@@ -74,8 +76,27 @@ class Ranks:
             )
         return total
 
+    @functools.cached_property
     def _store(self) -> Any:
-        return paddle.base.core.create_or_get_global_tcp_store()
+        store = paddle.base.core.create_or_get_global_tcp_store()
+        _send_without_delay()
+        return store
+
+
+def _send_without_delay() -> None:
+    """Paddle sends a command in several small writes, which Nagle's algorithm holds for 40 ms."""
+    master = os.getenv("PADDLE_MASTER") or os.getenv("PADDLE_TRAINER_ENDPOINTS", "").split(",")[0]
+    ports = {master.rpartition(":")[2], os.getenv("MASTER_PORT")}
+    for descriptor in map(int, os.listdir("/dev/fd")):
+        with contextlib.suppress(OSError):
+            connection = socket.socket(fileno=descriptor)
+            try:
+                if connection.family in (socket.AF_INET, socket.AF_INET6):
+                    ends = connection.getsockname(), connection.getpeername()
+                    if any(str(end[1]) in ports for end in ends):
+                        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            finally:
+                connection.detach()  # It is Paddle's to close.
 
 
 ALONE = Ranks(0, 1)

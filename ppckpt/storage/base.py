@@ -42,6 +42,10 @@ class File(ABC):
         """Do now whatever could make a later read of these spans fail or mislead."""
         return
 
+    def may_move_to(self, path: str) -> None:
+        """Say where the file is going. Only a file that is read by name needs to know."""
+        return
+
     def read(self, offset: int, size: int) -> bytes:
         if offset < 0 or size < 0 or offset + size > self.size:
             raise self.cut_short(offset + size)

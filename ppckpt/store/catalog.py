@@ -8,13 +8,19 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from ppckpt.errors import CheckpointError, CheckpointNotFoundError, CorruptCheckpointError, some_of
+from ppckpt.errors import (
+    CheckpointError,
+    CheckpointNotFoundError,
+    CorruptCheckpointError,
+    ReplacedError,
+    some_of,
+)
 from ppckpt.formats.manifest import Manifest
 from ppckpt.storage import Entry, Location
 from ppckpt.store import names
 from ppckpt.store.journal import Journal, read_journal
 from ppckpt.store.record import read_record
-from ppckpt.store.sets import CheckpointSet, ReplacedError, read_manifest
+from ppckpt.store.sets import CheckpointSet, read_manifest
 from ppckpt.tensors import Tensor
 
 logger = logging.getLogger("ppckpt")
@@ -182,7 +188,7 @@ def _in_order(found: list[Listed], directory: Location) -> list[Listed]:
 def _with_states(item: Listed) -> Listed:
     try:
         return describe_foreign(item.prefix, item.modified, CheckpointSet(item.prefix).states())
-    except CheckpointError:  # It shows when the set is used.
+    except (CorruptCheckpointError, CheckpointNotFoundError):  # It shows when the set is used.
         return describe_foreign(item.prefix, item.modified, {})
 
 

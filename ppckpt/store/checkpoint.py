@@ -4,11 +4,11 @@ import contextlib
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
-from ppckpt.errors import CheckpointError
+from ppckpt.errors import CheckpointError, CorruptCheckpointError, ReplacedError
 from ppckpt.formats.contents import Contents
 from ppckpt.storage import Location, locate
 from ppckpt.store.catalog import Listed, describe_foreign, listed_from
-from ppckpt.store.sets import CheckpointSet, ReplacedError
+from ppckpt.store.sets import CheckpointSet
 from ppckpt.tensors import Array
 from ppckpt.trees import materialize
 
@@ -108,7 +108,7 @@ def describe(contents: Contents) -> Listed:
     prefix = contents.prefix if isinstance(contents, CheckpointSet) else locate(contents.path)
     try:
         return describe_foreign(prefix, 0.0, contents.states())
-    except CheckpointError:  # The weights are still of use; `states()` reports this.
+    except CorruptCheckpointError:  # The weights are still of use; `states()` reports this.
         return describe_foreign(prefix, 0.0, {})
 
 

@@ -11,6 +11,7 @@ from ppckpt.errors import (
     CheckpointNotFoundError,
     ConfigError,
     CorruptCheckpointError,
+    ReplacedError,
     some_of,
 )
 from ppckpt.formats.contents import Contents
@@ -19,7 +20,7 @@ from ppckpt.formats.sources import is_paddle_pickle, read_foreign
 from ppckpt.storage import Location, PathLike, download, locate
 from ppckpt.store import catalog, names
 from ppckpt.store.checkpoint import Checkpoint, describe, readable, reading
-from ppckpt.store.sets import CheckpointSet, ReplacedError, is_set
+from ppckpt.store.sets import CheckpointSet, is_set
 
 T = TypeVar("T")
 

@@ -11,14 +11,14 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from typing import TypeVar
 
-from ppckpt.errors import CorruptCheckpointError, SaveError, some_of
+from ppckpt.errors import CorruptCheckpointError, ReplacedError, SaveError, some_of
 from ppckpt.formats.manifest import Manifest
 from ppckpt.formats.pickles.indexed import Seal
 from ppckpt.shards import Piece
 from ppckpt.storage import Location
 from ppckpt.store import names
 from ppckpt.store.journal import read_journal
-from ppckpt.store.sets import ReplacedError, read_manifest
+from ppckpt.store.sets import read_manifest
 
 T = TypeVar("T")
 

@@ -6,7 +6,12 @@ import logging
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from ppckpt.errors import CheckpointError, CheckpointNotFoundError, CorruptCheckpointError
+from ppckpt.errors import (
+    CheckpointError,
+    CheckpointNotFoundError,
+    CorruptCheckpointError,
+    ReplacedError,
+)
 from ppckpt.formats import paddle_pickle
 from ppckpt.formats.contents import Contents, Weights
 from ppckpt.formats.manifest import Manifest, parse_manifest
@@ -30,16 +35,6 @@ _USUAL_MEMBERS = (
     names.rank_suffix(0),
 )
 _MAX_PINNED_FILES = 300
-
-
-class ReplacedError(CheckpointNotFoundError):
-    """A writer replaced or pruned the checkpoint. Readers that know a path resolve it again."""
-
-    @classmethod
-    def of(cls, prefix: Location | str) -> "ReplacedError":
-        return cls(
-            f"{prefix} was replaced or pruned after it was opened. Open it, or its run, again."
-        )
 
 
 def read_manifest(prefix: Location, journal: Journal | None) -> Manifest | None:
@@ -124,6 +119,7 @@ class CheckpointSet(Contents):
             # A member only ever moves from staged to flat, so this order cannot miss it.
             staging = names.staging_folder(self.prefix.parent, self._committed.save_id)
             if staged := (staging / flat.name).open_if_present():
+                staged.may_move_to(flat.path)
                 return staged
         return flat.open_if_present()
 

@@ -44,8 +44,9 @@ def test_shards_go_from_any_number_of_ranks_to_any_other(tmp_path):
         assert found == ["step-2", "step-3", "latest"]
         replicated = pickle.loads((tmp_path / mode / "latest.pdparams").read_bytes())
         assert replicated.keys() & WHOLE.keys() == {"shared"}
-        shared = values("shared", 40).tobytes()
-        assert sum(f.read_bytes().count(shared) for f in (tmp_path / mode).glob("latest.*")) == 1
+        own = [pickle.loads(f.read_bytes()) for f in (tmp_path / mode).glob("latest.pdrank*")]
+        with_moments = 3 * sum(values(key, 0).size for key in WHOLE if key != "shared")
+        assert sum(shard.size for rank in own for shard in rank["shards"]) == with_moments
     for step, ranks in enumerate([2, 1, 4], 5):
         run(ranks, tmp_path, "resume_and_save_again")
         for mode in ("dygraph", "static"):
