@@ -1,0 +1,1 @@
+"""Other projects' checkpoint calls, on ppckpt's engine. Import the module for your project."""

@@ -1,0 +1,255 @@
+"""In place of fast-reid's PartialFC checkpointers, for a port to Paddle."""
+
+import numbers
+from collections.abc import Mapping
+from typing import Any
+
+from ppckpt import api
+from ppckpt.compat import _calls, _fastreid_names, _places
+from ppckpt.errors import ConfigError, MismatchError, some_of
+from ppckpt.pretrained import load_pretrained
+from ppckpt.shards import Shard
+from ppckpt.storage import Location, PathLike, locate
+from ppckpt.store import names
+from ppckpt.store.lookup import list_checkpoints, open_checkpoint
+
+__all__ = ["PfcCheckpointer", "PfcPeriodicCheckpointer"]
+
+# PartialFC's optimizer trains this, which is all of `weight` or each step's sample of it.
+_TRAINED = "sub_weight"
+
+
+class PfcCheckpointer:
+    """Saves `model.weight` and `model.weight_mom`, split by class, and the checkpointables.
+
+    Every rank makes the same calls. The split comes from the model's `num_classes` and
+    `class_start` if it has them, and otherwise from each rank's number of rows.
+    """
+
+    def __init__(
+        self, model: Any, save_dir: PathLike, *, save_to_disk: bool = True, **checkpointables: Any
+    ) -> None:
+        from ppckpt.runtime.model import unwrap
+
+        self.model = unwrap(model)
+        if not (hasattr(self.model, "weight") and hasattr(self.model, "weight_mom")):
+            raise ConfigError(
+                f"The model is a {type(self.model).__name__} without both weight and weight_mom. "
+                "Pass the PartialFC head."
+            )
+        self.save_dir = save_dir
+        self.save_to_disk = save_to_disk
+        self.checkpointables = checkpointables
+        self._saved_model: Any = None  # The directory is this job's for as long as it lives.
+
+    def save(self, name: str, **kwargs: Any) -> None:
+        """Save all ranks' classes under `name` without its rank. `load` returns `kwargs`."""
+        from ppckpt.runtime import ranks
+
+        # No checkpoint is whole without every rank's classes, so one rank's wish binds them all.
+        if not any(ranks.current().gather(bool(self.save_to_disk))):
+            return
+        if not self.save_dir:
+            return _calls.log.warning("%s is not saved, because save_dir is empty.", name)
+        _places.check_may_save(self._place())
+        model, shards = self._view(with_trained=True)
+        optimizers, extras = self._optimizers_and_extras()
+        shared = [_fastreid_names.shared_name(name)]
+        api.save_once(
+            model, optimizers, self.save_dir, shared, kwargs, extras=extras, shards=shards
+        )
+        self._saved_model = model
+
+    def load(self, path: PathLike | None) -> dict[str, Any]:
+        """Resume from a checkpoint, a `.pth` of any rank or a directory. No path loads nothing."""
+        if not path:
+            return {}
+        _places.check_may_resume(self._place())
+        location = _fastreid_names.located(path)
+        if _fastreid_names.is_pytorch(location):
+            model, shards = self._view(with_trained=False)
+            states = _calls.resume(location, model, shards=shards).states()
+            self._copy_to_trained()
+            self._take_pytorch_states(states, location)
+            return self._without_checkpointables(states)
+        model, shards = self._view(with_trained=True)
+        return _calls.resume(location, model, *self._optimizers_and_extras(), shards).states()
+
+    def resume_or_load(self, path: PathLike | None, *, resume: bool = True) -> dict[str, Any]:
+        """Resume from `save_dir` if it has a checkpoint, or else load only the model at `path`."""
+        if resume and (newest := self._newest()):
+            return self.load(newest)
+        if not path:
+            return {}
+        location = _fastreid_names.located(path)
+        model, shards = self._view(with_trained=False)
+        ignore = [f"^{_TRAINED}$"] if _TRAINED in _calls.stored_dtypes(location) else []
+        load_pretrained(model, location, strict=True, ignore=ignore, shards=shards)
+        self._copy_to_trained()
+        return self._without_checkpointables(open_checkpoint(location).states())
+
+    def has_checkpoint(self) -> bool:
+        return self._newest() is not None
+
+    def get_checkpoint_file(self) -> str:
+        """A path for `load` to the checkpoint that a resume tries first, or "" if there is none."""
+        newest = self._newest()
+        if newest is None:
+            return ""
+        if _fastreid_names.is_pytorch(newest):
+            return newest.path
+        return (list_checkpoints(newest)[-1] if newest.is_dir() else newest).path + names.WEIGHTS
+
+    def tag_last_checkpoint(self, basename: str) -> None:
+        """Make a checkpoint in `save_dir` the one to resume from, until the next save."""
+        from ppckpt.engine.agreement import together
+        from ppckpt.runtime import ranks
+
+        directory, group = locate(self.save_dir), ranks.current()
+        prefix = (names.split_suffix(basename) or (basename,))[0]
+        location = _fastreid_names.located(directory / names.checked_name(prefix))
+        with _calls.missing_as_value_error():
+            open_checkpoint(location)
+        together(
+            group,
+            lambda: None if group.rank else _fastreid_names.write_tag(directory, location.name),
+        )
+
+    def _newest(self) -> Location | None:
+        """The directory itself stands for our newest, so that a resume can pass over damage."""
+        if not self.save_dir:
+            return None
+        directory = locate(self.save_dir)
+        if tagged := _fastreid_names.tagged(directory):
+            return tagged
+        if list_checkpoints(directory):
+            return directory
+        return _fastreid_names.pointed(directory, self._place().rank)
+
+    def _place(self) -> _places.Place:
+        rank, world_size = _places.launched()
+        return _places.checked_place(
+            getattr(self.model, "rank", rank), getattr(self.model, "world_size", world_size)
+        )
+
+    def _view(self, *, with_trained: bool) -> tuple[Any, dict[str, Shard]]:
+        from ppckpt.runtime.adapters import TensorView
+
+        tensors = {"weight": self.model.weight, "momentum": self.model.weight_mom}
+        if with_trained and (trained := self._whole_trained()) is not None:
+            tensors[_TRAINED] = trained
+        shard, rows = self._shard(), self.model.weight.shape[0]
+        is_whole = rows == shard.global_size and self._place().world_size == 1
+        return TensorView(tensors), {} if is_whole else dict.fromkeys(tensors, shard)
+
+    def _shard(self) -> Shard:
+        from ppckpt.runtime import ranks
+
+        place, rows = self._place(), self.model.weight.shape[0]
+        classes = getattr(self.model, "num_classes", None)
+        start = getattr(self.model, "class_start", None)
+        if classes is not None and start is not None:
+            return Shard(0, start, classes)
+        if place == _places.launched():
+            counts = ranks.current().gather(rows)
+        elif classes is None:
+            raise ConfigError(
+                f"The model is {place} and this process is {_places.launched()}, so nothing tells "
+                "which classes it holds. Give the model num_classes and class_start."
+            )
+        else:  # The first ranks each take one of the classes that are left over.
+            share, spare = divmod(classes, place.world_size)
+            counts = [share + (rank < spare) for rank in range(place.world_size)]
+        if counts[place.rank] != rows or classes not in (None, sum(counts)):
+            raise ConfigError(
+                f"model.weight has {rows} rows on {place}, which is no share of {classes} classes. "
+                "Check the model's num_classes, rank and world_size."
+            )
+        return Shard(0, sum(counts[: place.rank]), sum(counts))
+
+    def _whole_trained(self) -> Any:
+        """`sub_weight`, if it is a tensor of its own with all of this rank's classes."""
+        trained, weight = getattr(self.model, _TRAINED, None), self.model.weight
+        is_whole = trained is not None and trained is not weight and trained.shape == weight.shape
+        return trained if is_whole else None
+
+    def _copy_to_trained(self) -> None:
+        if (trained := self._whole_trained()) is not None:
+            trained.set_value(self.model.weight.numpy())
+
+    def _optimizers_and_extras(self) -> tuple[list[Any] | None, dict[str, Any]]:
+        from ppckpt.runtime import adapters
+
+        optimizers, extras = [], {}
+        for name, item in sorted(self.checkpointables.items()):
+            if not adapters.is_optimizer(item):
+                extras[name] = item
+            elif self._trains_a_sample(item):  # Each step fills its state anew from `weight_mom`.
+                extras[name] = next(iter(adapters.schedulers_of(item)), None)
+            else:
+                optimizers.append(item)
+        return optimizers or None, extras
+
+    def _trains_a_sample(self, optimizer: Any) -> bool:
+        from ppckpt.runtime.adapters import trains
+
+        trained = getattr(self.model, _TRAINED, None)
+        is_sample = trained is not None and trained.shape != self.model.weight.shape
+        return is_sample and not trains(optimizer, self.model.weight)
+
+    def _take_pytorch_states(self, states: Mapping[str, Any], location: Location) -> None:
+        fresh = []
+        for name, item in self.checkpointables.items():
+            try:
+                if item is not None and not self._take_pytorch_state(item, states.get(name)):
+                    fresh.append(name)
+            except Exception as error:
+                raise MismatchError(
+                    f"The classes of {location} are loaded, but {name} raised {error!r} at its "
+                    "state. Leave that checkpointable out to resume without it."
+                ) from error
+        if fresh:
+            _calls.log.warning(
+                "%s holds no state that fits %s, which starts afresh.", location, some_of(fresh)
+            )
+
+    def _take_pytorch_state(self, item: Any, state: Any) -> bool:
+        """Paddle's optimizers take the momentum, and its schedulers the position."""
+        from ppckpt.engine.job import loader_of
+        from ppckpt.runtime import adapters, rates
+
+        if adapters.is_optimizer(item):
+            for weight in (self.model.weight, self._whole_trained()):
+                if weight is not None and adapters.trains(item, weight):
+                    return adapters.set_velocity(item, weight, self.model.weight_mom)
+            return self._trains_a_sample(item)
+        if state is None:
+            return False
+        if not rates.is_scheduler(item):
+            loader_of(item)(state)
+        elif isinstance(state, dict) and isinstance(state.get("last_epoch"), numbers.Integral):
+            rates.move_to(item, {"last_epoch": state["last_epoch"]})
+        else:
+            return False
+        return True
+
+    def _without_checkpointables(self, states: Mapping[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in states.items() if key not in self.checkpointables}
+
+
+class PfcPeriodicCheckpointer:
+    """Saves `softmax_weight_<epoch>` every `period` epochs, and `softmax_weight` in the last."""
+
+    def __init__(self, checkpointer: PfcCheckpointer, period: int, max_epoch: int) -> None:
+        if period < 1:
+            raise ConfigError(f"period must be a number of epochs from 1, not {period!r}.")
+        self.checkpointer = checkpointer
+        self.period = int(period)
+        self.max_epoch = max_epoch
+
+    def step(self, epoch: int, **kwargs: Any) -> None:
+        """Call this on every rank at the end of each epoch, counted from 0."""
+        if self.max_epoch is not None and epoch >= self.max_epoch - 1:
+            self.checkpointer.save("softmax_weight", epoch=epoch, **kwargs)
+        elif (epoch + 1) % self.period == 0:
+            self.checkpointer.save(f"softmax_weight_{epoch:04d}", epoch=epoch, **kwargs)

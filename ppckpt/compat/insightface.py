@@ -1,0 +1,153 @@
+"""In place of `utils.io.Checkpoint` in insightface's arcface_paddle."""
+
+import re
+from typing import Any
+
+from ppckpt import api
+from ppckpt.compat import _calls, _places
+from ppckpt.errors import ConfigError
+from ppckpt.pretrained import load_pretrained
+from ppckpt.shards import Shard
+from ppckpt.storage import PathLike
+from ppckpt.store.lookup import open_checkpoint
+from ppckpt.store.retention import Keep
+
+__all__ = ["Checkpoint"]
+
+# The backbone's keys stay as they are, so `.pdparams` loads into a bare backbone.
+_CLASSIFIER = "dist_fc."
+_SPLIT_NAME = re.compile(r"dist@.*@rank@\d+")
+_CLASSIFIER_KEY = re.compile(f"^{re.escape(_CLASSIFIER)}|{_SPLIT_NAME.pattern}")
+
+
+class Checkpoint:
+    """Saves `model_save_dir/<epoch>.*`, and loads that or insightface's folder on any ranks.
+
+    `backbone` may also be a static Program, which then holds the classifier and the optimizer.
+    """
+
+    def __init__(
+        self,
+        rank: int,
+        world_size: int,
+        embedding_size: int,
+        num_classes: int,
+        model_save_dir: PathLike = "./",
+        checkpoint_dir: PathLike | None = None,
+        max_num_last_checkpoint: int = 3,
+    ) -> None:
+        self._place = _places.checked_place(rank, world_size)
+        self.rank, self.world_size = self._place
+        self.embedding_size = embedding_size
+        self.num_classes = num_classes
+        self.model_save_dir = model_save_dir
+        self.checkpoint_dir = checkpoint_dir
+        self.max_num_last_checkpoint = max_num_last_checkpoint
+        self._saved_model: Any = None  # The directory is this job's for as long as it lives.
+
+    def save(
+        self,
+        backbone: Any,
+        classifier: Any = None,
+        optimizer: Any = None,
+        epoch: int = 0,
+        for_train: bool = True,
+    ) -> None:
+        """With a classifier, every rank calls this. Without `for_train`, only weights are saved."""
+        from ppckpt.runtime.adapters import schedulers_of
+
+        model, shards = self._model_and_shards(backbone, classifier)
+        if self.rank and not shards:
+            return
+        if shards or _places.launched().rank:
+            _places.check_may_save(self._place)
+        meta: dict[str, Any] = {}
+        if for_train:
+            schedulers = schedulers_of(optimizer, model)
+            meta = {
+                "pretrain_world_size": self.world_size,
+                "embedding_size": self.embedding_size,
+                "num_classes": self.num_classes,
+                "epoch": epoch,
+                "lr_state": schedulers[0].state_dict() if schedulers else {},
+            }
+        most = self.max_num_last_checkpoint
+        api.save_once(
+            model,
+            optimizer if for_train else None,
+            self.model_save_dir,
+            [str(epoch)],
+            meta,
+            shards=shards,
+            keep=Keep(last=most) if most and most > 0 else None,
+        )
+        self._saved_model = model
+
+    def load(
+        self,
+        backbone: Any,
+        classifier: Any = None,
+        optimizer: Any = None,
+        for_train: bool = True,
+        dtype: str | None = None,
+    ) -> dict[str, Any]:
+        """Load from `checkpoint_dir`. Returns the saved meta, or `{}` without `for_train`.
+
+        Weights that are loaded without an optimizer take the model's types, as `dtype` asks.
+        """
+        from ppckpt.runtime.model import is_training_program
+
+        path = self.checkpoint_dir
+        if not path:
+            raise ConfigError("There is nothing to load: give Checkpoint a checkpoint_dir.")
+        if dtype not in (None, "float32", "float16"):
+            raise ConfigError(f"dtype must be 'float32', 'float16' or None, not {dtype!r}.")
+        model, shards = self._model_and_shards(backbone, classifier)
+        if for_train and (optimizer is not None or is_training_program(model)):
+            _places.check_may_resume(self._place)
+            return _calls.resume(path, model, optimizer, shards=shards).states()
+        is_stored = any(map(_CLASSIFIER_KEY.search, _calls.stored_dtypes(path)))
+        is_wanted = any(map(_CLASSIFIER_KEY.search, _shapes(model)))
+        ignore = [_CLASSIFIER_KEY] if is_stored and not is_wanted else []
+        load_pretrained(model, path, strict=True, ignore=ignore, shards=shards)
+        return open_checkpoint(path).states() if for_train else {}
+
+    def _model_and_shards(self, backbone: Any, classifier: Any) -> tuple[Any, dict[str, Shard]]:
+        from ppckpt.runtime.adapters import TensorView
+        from ppckpt.runtime.model import check_model, is_program
+
+        check_model(backbone)
+        if is_program(backbone):
+            model, split = backbone, list(filter(_SPLIT_NAME.search, _shapes(backbone)))
+        else:
+            tensors = dict(backbone.state_dict())
+            own = {} if classifier is None else classifier.state_dict()
+            tensors |= {_CLASSIFIER + key: tensor for key, tensor in own.items()}
+            tensors = {key: tensor for key, tensor in tensors.items() if "@GRAD" not in tensor.name}
+            model = TensorView(tensors)
+            split = [key for key, tensor in tensors.items() if _SPLIT_NAME.search(tensor.name)]
+            split = split or [  # Without insightface's names, the shape tells.
+                _CLASSIFIER + key
+                for key, tensor in own.items()
+                if tensor.shape and tensor.shape[-1] != self.num_classes
+            ]
+        shapes = _shapes(model)
+        shards = {key: self._shard(key, shapes[key]) for key in split}
+        return model, shards if self.world_size > 1 else {}
+
+    def _shard(self, key: str, shape: tuple[int, ...]) -> Shard:
+        """Each rank has the rounded-up share of the classes, and the last has the rest."""
+        share = -(-self.num_classes // self.world_size)
+        start, end = (min(rank * share, self.num_classes) for rank in (self.rank, self.rank + 1))
+        if shape[-1:] != (end - start,):
+            raise ConfigError(
+                f"{key} has the shape {list(shape)}, but {self._place} holds {end - start} of "
+                f"{self.num_classes} classes. Check num_classes, rank and world_size."
+            )
+        return Shard(len(shape) - 1, start, self.num_classes)
+
+
+def _shapes(model: Any) -> dict[str, tuple[int, ...]]:
+    from ppckpt.runtime.model import model_state
+
+    return {key: live.shape for key, live in model_state(model).weights.items()}
