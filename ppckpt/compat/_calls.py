@@ -47,7 +47,7 @@ def start(
 ) -> Checkpoint | None:
     """Resume, or else load pretrained weights. Returns the checkpoint if it resumed."""
     with missing_as_value_error():
-        return api.initialise(settings, model, optimizer, extras, shards)
+        return api.initialise(settings, model, optimizer, extras, shards, drop_in=True)
 
 
 def resume(

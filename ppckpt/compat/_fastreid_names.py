@@ -7,6 +7,7 @@ from ppckpt.store import catalog, names
 from ppckpt.store.sets import is_set
 
 _RANK_MARK = re.compile(r"(?:_rank_\d+|(?<=^softmax_weight)_\d{2,3})?(?:\.pth)?$")
+_RANK_NUMBER = re.compile(r"(?:(?<=_rank_)|(?<=^softmax_weight_))\d+(?=\.pth$)")
 _POINTER = re.compile(r"last_weight_\d+")
 _TAG = "last_weight"
 
@@ -21,6 +22,11 @@ def located(path: PathLike) -> Location:
     location = locate(path)
     shared = location.parent / shared_name(location.name)
     return shared if not location.is_dir() and is_set(shared) else location
+
+
+def of_first_rank(location: Location) -> Location:
+    """Any rank's `.pth` opens all of them, and ranks that resume together must name the same."""
+    return location.parent / _RANK_NUMBER.sub("00", location.name)
 
 
 def is_pytorch(location: Location) -> bool:

@@ -1,12 +1,13 @@
 """In place of fast-reid's PartialFC checkpointers, for a port to Paddle."""
 
+import contextlib
 import numbers
 from collections.abc import Mapping
 from typing import Any
 
 from ppckpt import api
 from ppckpt.compat import _calls, _fastreid_names, _places
-from ppckpt.errors import ConfigError, MismatchError, some_of
+from ppckpt.errors import CheckpointError, ConfigError, MismatchError, some_of
 from ppckpt.pretrained import load_pretrained
 from ppckpt.shards import Shard
 from ppckpt.storage import Location, PathLike, locate
@@ -67,11 +68,7 @@ class PfcCheckpointer:
         _places.check_may_resume(self._place())
         location = _fastreid_names.located(path)
         if _fastreid_names.is_pytorch(location):
-            model, shards = self._view(with_trained=False)
-            states = _calls.resume(location, model, shards=shards).states()
-            self._copy_to_trained()
-            self._take_pytorch_states(states, location)
-            return self._without_checkpointables(states)
+            return self._load_pytorch(location)
         model, shards = self._view(with_trained=True)
         return _calls.resume(location, model, *self._optimizers_and_extras(), shards).states()
 
@@ -81,7 +78,7 @@ class PfcCheckpointer:
             return self.load(newest)
         if not path:
             return {}
-        location = _fastreid_names.located(path)
+        location = _fastreid_names.of_first_rank(_fastreid_names.located(path))
         model, shards = self._view(with_trained=False)
         ignore = [f"^{_TRAINED}$"] if _TRAINED in _calls.stored_dtypes(location) else []
         load_pretrained(model, location, strict=True, ignore=ignore, shards=shards)
@@ -196,6 +193,16 @@ class PfcCheckpointer:
         trained = getattr(self.model, _TRAINED, None)
         is_sample = trained is not None and trained.shape != self.model.weight.shape
         return is_sample and not trains(optimizer, self.model.weight)
+
+    def _load_pytorch(self, location: Location) -> dict[str, Any]:
+        model, shards = self._view(with_trained=False)
+        first = _fastreid_names.of_first_rank(location)
+        states = _calls.resume(first, model, shards=shards).states()
+        with contextlib.suppress(CheckpointError):  # A rank that the saved run lacked has no file.
+            states = states if location == first else open_checkpoint(location).states()
+        self._copy_to_trained()
+        self._take_pytorch_states(states, location)
+        return self._without_checkpointables(states)
 
     def _take_pytorch_states(self, states: Mapping[str, Any], location: Location) -> None:
         fresh = []

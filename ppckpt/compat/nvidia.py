@@ -33,7 +33,7 @@ def init_program(args: Any, program: Any, exe: Any) -> None:
         return init_pretrained(getattr(args, "from_pretrained_params", None), program)
     checkpoint = _calls.resume(args.from_checkpoint, program)
     start_epoch = getattr(args, "start_epoch", None)
-    next_epoch = api._progress(checkpoint)["start_epoch"]
+    next_epoch = api.last_epoch(checkpoint) + 1
     in_epoch_folder = locate(checkpoint.path).parent.name.isdecimal()
     if in_epoch_folder and start_epoch not in (None, next_epoch):
         _calls.log.warning(

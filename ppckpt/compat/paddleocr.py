@@ -46,7 +46,7 @@ def init_model(
         attached = any(lr_scheduler is each for each in adapters.schedulers_of(optimizer))
         if rates.is_scheduler(lr_scheduler) and not attached:
             _restore_scheduler(lr_scheduler, checkpoint)
-        return api._progress(checkpoint)
+        return api.progress(checkpoint)
 
 
 def load_model(
@@ -58,11 +58,11 @@ def load_model(
     if optimizer is None and settings.checkpoints and _is_float16(settings.checkpoints):
         # Export and evaluation put such weights into a float32 model, and a resume never casts.
         load_pretrained(model, settings.checkpoints, strict=True)
-        return {**api._progress(open_checkpoint(settings.checkpoints)), "is_float16": True}
+        return {**api.progress(open_checkpoint(settings.checkpoints)), "is_float16": True}
     checkpoint = _calls.start(settings, model, optimizer)
     if checkpoint is None:
         return {"is_float16": any(map(_is_float16, settings.pretrained_model))}
-    return {**api._progress(checkpoint), "is_float16": _is_float16(checkpoint.path)}
+    return {**api.progress(checkpoint), "is_float16": _is_float16(checkpoint.path)}
 
 
 def load_dygraph_pretrain(
