@@ -280,11 +280,15 @@ def _number(value: Any) -> float:
 def _checked_step(step: Any, name: Names) -> int | None:
     if step is None and name is not None:
         return None
-    if not isinstance(step, numbers.Integral) or isinstance(step, bool) or not 0 <= step < 10**18:
+    if (
+        not isinstance(step, numbers.Integral)
+        or isinstance(step, bool)
+        or not 0 <= int(step) < 10**18
+    ):
         raise ConfigError(f"step must be a whole number from 0, not {step!r}.")
     return int(step)
 
 
 def _checked_names(name: str | Sequence[str]) -> list[str]:
-    names = list(name) if isinstance(name, list | tuple) and name else [name]
+    names: list[Any] = list(name) if isinstance(name, list | tuple) and name else [name]
     return list(dict.fromkeys(map(checked_name, names)))

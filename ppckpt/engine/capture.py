@@ -162,12 +162,12 @@ class Capture:
     def _add_optimizers(self, optimizers: list[tuple[dict[str, Any], dict[str, Any]]]) -> None:
         if not optimizers:
             return
-        state, meta = self._state, {"optimizers": [meanings for _, meanings in optimizers]}
+        state, described = self._state, [meanings for _, meanings in optimizers]
         states = [tensors for tensors, _ in optimizers]
         if state.model.by_variable:
             flat = {name: source for name, (_, source) in states[0].items()}
             flat |= {r.variable.name: r.variable.source() for r in state.rates if r.variable}
-            return self._add(names.OPTIMIZER, flat, "optimizer", static=True, **meta)
+            return self._add(names.OPTIMIZER, flat, "optimizer", static=True, optimizers=described)
         for tensors, optimizer, rate in zip(states, state.optimizers, state.rates):
             tensors.update(_tagged(optimizer.loose_state()))
             if rate.scheduler is not None:
@@ -178,7 +178,7 @@ class Capture:
             value = state_dict_layout(
                 {k: v[1] if k in table else v for k, v in value.items()}, table
             )
-        self._add(names.OPTIMIZER, value, "optimizer", **meta)
+        self._add(names.OPTIMIZER, value, "optimizer", optimizers=described)
 
     def _extras(self, replicated: dict[TensorKey, Tensor]) -> dict[str, Any]:
         """Extras with Paddle tensors are replicated. The others, like samplers, differ by rank."""

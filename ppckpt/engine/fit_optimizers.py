@@ -40,13 +40,13 @@ def read_optimizers(contents: Contents, matched: Matched) -> list[SavedOptimizer
         raise MismatchError(
             f"{contents.path}{names.OPTIMIZER} is no optimizer's state. {FINE_TUNE}"
         )
-    ours = isinstance(contents, CheckpointSet)
-    described = contents.member(names.OPTIMIZER).meta.get("optimizers") if ours else None
+    ours = contents if isinstance(contents, CheckpointSet) else None
+    described = ours.member(names.OPTIMIZER).meta.get("optimizers") if ours else None
     saved = [
         _read_one(state, described[index] if described else None, matched)
         for index, state in enumerate(states)
     ]
-    for entry, tensor in contents.sharded("optimizer") if ours else ():
+    for entry, tensor in ours.sharded("optimizer") if ours else ():
         _, index, key, slot = entry.key
         saved[index].slots[key][slot] = tensor
     return saved

@@ -48,12 +48,12 @@ def fit_weights(job: Job, state: JobState, contents: Contents, fitting: Fitting)
                 own[key],
                 parameter_key(full) if name in layers else key,
             )
-    for key, live in state.tensors.items():
-        label = ".".join(key[1:])
-        if key in sources:
-            part = fitting.fit(label, sources[key], live.dtype, live.shape, state.shards.get(key))
+    for full, live in state.tensors.items():
+        label = ".".join(full[1:])
+        if full in sources:
+            part = fitting.fit(label, sources[full], live.dtype, live.shape, state.shards.get(full))
             fitting.copies += [(part, live)] if part else []
-        elif key[0] == "weights" or key[1] in matched.layers:
+        elif full[0] == "weights" or full[1] in matched.layers:
             fitting.problems.append(f"{label}  only in the model")
     matched.elsewhere = {without_rank(key) for key in job.shards if key not in state.model.weights}
     fitting.problems += [

@@ -3,6 +3,7 @@
 import copy
 import functools
 import logging
+from collections.abc import Callable
 from typing import Any
 
 from ppckpt.engine.fit_optimizers import fit_optimizers, read_optimizers
@@ -30,6 +31,7 @@ class Restore:
     ) -> None:
         self.contents = contents
         self._job, self._state = job, state
+        self._undo: list[tuple[str, Callable[[], object]]] = []
         self._fitting = fitting = Fitting(contents.path, options)
         try:
             self._plan()
@@ -139,18 +141,18 @@ class Restore:
 
     def load_extras(self) -> None:
         """Users' own loaders go first, because only they can still refuse."""
-        for done, (name, load, _) in enumerate(self._fitting.reversible, 1):
+        for name, load, undo in self._fitting.reversible:
+            self._undo.append((name, undo))
             try:
                 load()
             except Exception as error:
-                self.unload_extras(done)
                 raise MismatchError(
                     f"{self.contents.path} does not fit extras[{name!r}], which raised {error!r}. "
                     "Leave that extra out to resume without it."
                 ) from error
 
-    def unload_extras(self, count: int | None = None) -> None:
-        for name, _, undo in reversed(self._fitting.reversible[:count]):
+    def unload_extras(self) -> None:
+        for name, undo in reversed(self._undo):
             try:
                 undo()
             except Exception as error:

@@ -133,11 +133,9 @@ def _has_weights_only(candidate: Candidate) -> bool:
 
 
 def _apply(job: Job, restore: Restore) -> None:
-    loaded = []
     try:
-        together(job.voters, lambda: loaded.append(restore.load_extras()))
-    except Exception:
-        if loaded:  # Another rank refused.
-            restore.unload_extras()
+        together(job.voters, restore.load_extras)
+    except Exception:  # On this rank or on another.
+        restore.unload_extras()
         raise
     restore.apply()

@@ -75,9 +75,9 @@ def _paddle_states(device: str, saved: list[tuple[Any, ...]]) -> list[Any]:
             "exact resume, call ppckpt.seed_step(seed, step) before each step."
         )
         return []
-    states = []
+    states, kind = [], current[0].__class__
     for packed in saved:
-        state = type(current[0]).__new__(type(current[0]))
+        state = kind.__new__(kind)
         state.__setstate__(tuple(f.tolist() if isinstance(f, np.ndarray) else f for f in packed))
         states.append(state)
     return states

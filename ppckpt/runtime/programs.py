@@ -60,7 +60,8 @@ def _legacy_variables(program: Any) -> Variables:
 
 
 def _pir_variables(program: Any) -> Variables:
-    parameters, others = {}, {}
+    parameters: dict[str, None] = {}
+    others: dict[str, None] = {}
     for value in program.list_vars():
         if value.persistable:
             origin = value.get_defining_op().name()

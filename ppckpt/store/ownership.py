@@ -81,7 +81,7 @@ class Ownership:
                 return _Share(self._work / CLAIM_LOCK)
             except LockHeldError as error:
                 # A script that saves first weights and then starts training is one job.
-                if error.host == socket.gethostname() and error.pid in _ancestors():
+                if error.host == socket.gethostname() and error.pid in set(_ancestors()):
                     return None
                 raise
 

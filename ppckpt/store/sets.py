@@ -176,13 +176,14 @@ class CheckpointSet(Contents):
         value = paddle_pickle.without_layout(pickle.value, pickle.file)
         states = value if isinstance(value, list) else [value]
         for entry, tensor in self.sharded("optimizer"):
-            _, index, _, slot = entry.key
+            _, index, key, slot = entry.key
             if not 0 <= index < len(states) or not isinstance(states[index], dict):
                 raise pickle.file.damaged("it lacks an optimizer that the manifest names")
             state = states[index]
             if slot == MASTER_SLOT and not pickle.meta.get("static"):
                 state = state.setdefault(paddle_pickle.MASTER_WEIGHTS, {})
-            state[entry.name] = tensor
+            # A rank that lacks an empty shard numbers its later parameters differently.
+            state[f"{entry.name}@{key}" if entry.name in state else entry.name] = tensor
         return value
 
     def states(self) -> dict[str, Any]:
