@@ -1,0 +1,5 @@
+import sys
+
+from ppckpt.cli import main
+
+sys.exit(main())

@@ -1,0 +1,5 @@
+"""The `ppckpt` command."""
+
+from ppckpt.cli.running import main
+
+__all__ = ["main"]

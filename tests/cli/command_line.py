@@ -1,0 +1,47 @@
+"""Calls the command in this process, and makes files for it to read."""
+
+import contextlib
+import io
+import json
+import pickle
+from typing import NamedTuple
+
+from ppckpt.cli import main
+
+
+class Result(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        def refuse(literal):
+            raise AssertionError(f"{literal} is not JSON")
+
+        return json.loads(self.out, parse_constant=refuse)
+
+
+def run(*arguments, status=0):
+    out, err = io.StringIO(), io.StringIO()
+    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+        result = Result(main([*map(str, arguments)]), out.getvalue(), err.getvalue())
+    assert result.status == status, result
+    return result
+
+
+def listed(directory, status=0):
+    report = run("ls", directory, "--json", status=status).json
+    return {row["name"]: row for row in report["checkpoints"]}
+
+
+def dump(path, value):
+    """As another program would: a pickle with no checksums."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(pickle.dumps(value, protocol=4))
+    return path
+
+
+def files_in(folder):
+    files = (path for path in folder.rglob("*") if path.is_file() and path.suffix != ".lock")
+    return {str(path.relative_to(folder)): path.read_bytes() for path in files}

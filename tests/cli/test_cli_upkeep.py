@@ -1,0 +1,168 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from cli.command_line import dump, files_in, listed, run
+from rigs import flip_bit
+from store.stamped import stamp_of, stamps
+
+import ppckpt
+from ppckpt.storage.local import LocalStorage
+
+SAVING_JOB = Path(__file__).parents[1] / "store" / "saving_job.py"
+
+
+def record(directory):
+    return [line.partition(":")[2] for line in (directory / "checkpoint").read_text().split()]
+
+
+def fail_to_move(patch, suffix):
+    move = LocalStorage.move
+
+    def failing(self, source, target):
+        if target.endswith(suffix):
+            raise OSError("the disk went away")
+        move(self, source, target)
+
+    patch.setattr(LocalStorage, "move", failing)
+
+
+def test_repair_finishes_a_commit_and_clears_staging(run_dir, job, monkeypatch):
+    with monkeypatch.context() as patch, job.checkpointer(run_dir) as checkpointer:
+        fail_to_move(patch, ".pdparams")
+        with pytest.raises(ppckpt.SaveError):
+            job.save(checkpointer, 5)
+    dump(run_dir / ".ppckpt" / "0123456789abcdef-1" / "step-6.pdparams", {})
+    assert "step-5" in listed(run_dir)
+    assert len(run("repair", run_dir, "--json").json["actions"]) == 2
+    assert (run_dir / "step-5.pdparams").exists()
+    assert files_in(run_dir / ".ppckpt") == {}
+    assert "nothing to repair" in run("repair", run_dir).out
+
+
+def test_repair_rebuilds_the_record_and_reports_what_it_cannot_mend(run_dir):
+    (run_dir / "checkpoint").write_bytes(b"\0garbage")
+    assert "rebuilt the record" in run("repair", run_dir).out
+    assert record(run_dir) == ["step-1", "step-2", "step-3", "step-4"]
+    (run_dir / "step-1.pdopt").unlink()
+    assert "step-1.pdopt is missing" in run("repair", run_dir, status=1).err
+
+
+@pytest.mark.parametrize("command", [["repair"], ["prune", "--last", "1"]])
+def test_upkeep_touches_only_a_run_directory(run_dir, tmp_path, command):
+    run(*command, tmp_path / "typo", status=2)
+    assert not (tmp_path / "typo").exists()
+    assert "one checkpoint" in run(*command, run_dir / "step-1", status=2).err
+
+
+@pytest.mark.parametrize(
+    ("rules", "kept"),
+    [
+        ("--keep-last 2", [3, 4]),
+        ("--last 1 --best 1 --metric acc", [2, 4]),
+        ("--keep-best 1 --metric acc --mode min", [1, 4]),
+        ("--every 3", [3, 4]),
+    ],
+)
+def test_prune_deletes_what_its_dry_run_said(run_dir, rules, kept):
+    dump(run_dir / "theirs.pdparams", {"w": np.ones(1)})
+    before, names = files_in(run_dir), [f"step-{n}" for n in kept]
+    planned = run("prune", run_dir, *rules.split(), "--dry-run", "--json").json
+    assert files_in(run_dir) == before
+    assert run("prune", run_dir, *rules.split(), "--json").json == {**planned, "dry_run": False}
+    assert planned["kept"] == record(run_dir) == names
+    assert list(listed(run_dir)) == ["theirs", *names]
+
+
+@pytest.mark.parametrize("rules", ["", "--best 1", "--best 1 --metric typo", "--last -1"])
+def test_prune_without_a_sound_rule_deletes_nothing(run_dir, rules):
+    before = files_in(run_dir)
+    run("prune", run_dir, *rules.split(), status=2)
+    assert files_in(run_dir) == before
+
+
+def test_prune_keeps_a_sound_checkpoint_when_the_newest_is_damaged(run_dir):
+    flip_bit(run_dir / "step-4.pdparams", 5000)
+    report = run("prune", run_dir, "--last", 1, "--json", status=1).json
+    assert (report["kept"], report["damaged"]) == (["step-3", "step-4"], ["step-4"])
+
+
+def test_cp_copies_a_run_byte_for_byte_and_in_commit_order(run_dir, job, tmp_path):
+    with job.checkpointer(run_dir) as checkpointer:
+        job.save(checkpointer, 2)  # A rollback.
+    run("cp", run_dir, tmp_path / "copy")
+    original, copy = files_in(run_dir), files_in(tmp_path / "copy")
+    assert original.keys() == copy.keys()
+    assert all(copy[name] == original[name] for name in copy if "manifest" not in name)
+    assert list(stamps(tmp_path / "copy").values()) == [1, 3, 4, 2]
+
+
+def test_cp_of_one_checkpoint_renames_it_or_puts_it_into_a_directory(run_dir, tmp_path):
+    run("cp", run_dir / "step-1", f"{tmp_path}/kept/")
+    run("cp", run_dir / "step-2.pdopt", tmp_path / "kept")
+    run("cp", run_dir / "step-3", tmp_path / "kept" / "final.pdparams")
+    run("cp", run_dir / "step-3", run_dir / "best_model")
+    assert stamps(tmp_path / "kept") == {"step-1": 1, "step-2": 2, "final": 3}
+    assert stamps(run_dir)["best_model"] == 3
+
+
+def test_cp_overwrites_only_when_forced_and_never_its_input(run_dir):
+    before = files_in(run_dir)
+    assert "--force" in run("cp", run_dir / "step-1", run_dir / "step-2", status=2).err
+    run("cp", run_dir / "step-1", run_dir, "--force", status=2)
+    run("cp", run_dir, run_dir, "--force", status=2)
+    assert files_in(run_dir) == before
+    run("cp", run_dir / "step-1", run_dir / "step-2", "--force")
+    assert stamps(run_dir)["step-2"] == 1
+
+
+def test_cp_leaves_damage_behind_and_says_so(run_dir, tmp_path):
+    flip_bit(run_dir / "step-3.pdopt", 5000)
+    assert "step-3.pdopt" in run("cp", run_dir, tmp_path / "copy", status=1).err
+    assert list(stamps(tmp_path / "copy")) == ["step-1", "step-2", "step-4"]
+    run("cp", run_dir / "step-3", tmp_path / "one" / "x", status=1)
+    assert files_in(tmp_path / "one") == {}
+
+
+@pytest.mark.parametrize(("fails_at", "survivor"), [("journal.json", 1), (".pdparams", 2)])
+def test_a_cp_that_is_cut_short_leaves_one_whole_save(run_dir, monkeypatch, fails_at, survivor):
+    fail_to_move(monkeypatch, fails_at)
+    run("cp", run_dir / "step-2", run_dir / "step-1", "--force", status=1)
+    assert stamps(run_dir)["step-1"] == survivor
+
+
+def test_cp_takes_other_programs_runs_and_files(run_dir, tmp_path):
+    for name in ("step-9", "step-2"):
+        for suffix in (".pdparams", ".pdopt"):
+            dump(tmp_path / "old" / f"{name}{suffix}", {"w": np.ones(2)})
+    (tmp_path / "old" / "checkpoint").write_text("model_checkpoint_path:step-2\n")
+    run("cp", tmp_path / "old", tmp_path / "copy")
+    assert files_in(tmp_path / "copy") == files_in(tmp_path / "old")
+    run("cp", tmp_path / "old" / "step-9", run_dir / "step-1", "--force")
+    assert sorted(path.suffix for path in run_dir.glob("step-1.*")) == [".pdopt", ".pdparams"]
+    run("convert", run_dir, tmp_path / "a.safetensors")
+    run("cp", tmp_path / "a.safetensors", tmp_path / "b.safetensors")
+    assert (tmp_path / "b.safetensors").read_bytes() == (tmp_path / "a.safetensors").read_bytes()
+    run("cp", tmp_path / "a.safetensors", tmp_path / "b.safetensors", status=2)
+
+
+def test_readers_are_consistent_beside_a_writing_job_and_writers_are_refused(tmp_path):
+    source = tmp_path / "run"
+    command = [sys.executable, SAVING_JOB, "save_forever", source]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as writer:
+        try:
+            writer.stdout.readline()
+            for round_ in range(10):
+                run("cp", source / "latest", tmp_path / "one" / f"n{round_}")
+                assert stamp_of(ppckpt.open_checkpoint(tmp_path / "one" / f"n{round_}")) > 0
+                run("cp", source, tmp_path / f"all{round_}")
+                assert "latest" in stamps(tmp_path / f"all{round_}")
+                run("verify", source)
+                assert "latest" in listed(source)
+            assert "Another job" in run("repair", source, status=1).err
+            assert "Another job" in run("prune", source, "--last", 1, status=1).err
+            run("prune", source, "--last", 1, "--dry-run")
+        finally:
+            writer.kill()
