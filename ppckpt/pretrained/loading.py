@@ -115,7 +115,7 @@ def _target(model: Any, state: ModelState, shards: Mapping[str, Shard]) -> Targe
     for key, shard in shards.items():
         if key not in state.weights or not isinstance(shard, Shard):
             raise ConfigError(f"shards must map the model's keys to a Shard, but has {key!r}.")
-    kinds = layer_kinds(model)
+    kinds = layer_kinds(model, state.weights)
     weights = {
         key: Wanted(
             variable=live.name,

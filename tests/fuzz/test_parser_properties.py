@@ -90,6 +90,14 @@ def test_what_pickle_writes_reads_as_pickle_reads_it(value, protocol):
     assert comparable(read(data)) == comparable(pickle.loads(data))
 
 
+@settings(max_examples=30)
+@given(st.lists(arrays.array_shapes(min_dims=0, max_dims=5, min_side=0, max_side=3), min_size=2))
+def test_a_long_state_dict_with_shared_arrays_reads_as_pickle_reads_it(shapes):
+    value = [np.full(shape, index, "f4") for index, shape in enumerate([*shapes * 20, (70_000,)])]
+    value += [np.ones(shape, "i2") for shape in shapes] + value[::7]
+    assert comparable(read(pickle.dumps(value, 4))) == comparable(value)
+
+
 def mutated(data, chance):
     data = bytearray(data)
     for _ in range(chance.choice([1, 1, 2, 4])):

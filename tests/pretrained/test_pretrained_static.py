@@ -130,10 +130,11 @@ class Deep(nn.Layer):
     def __init__(self):
         super().__init__()
         self.net = Net(2)
+        self.rnn = nn.LSTM(2, 2)  # It has tied weights, and a state that is not exported.
         self.tail = nn.Sequential(*(nn.Linear(2, 2) for _ in range(11)))
 
     def forward(self, x):
-        return self.tail(self.net(x))
+        return self.tail(self.rnn(self.net(x).unsqueeze(1))[0])
 
 
 @pytest.fixture(scope="module")

@@ -21,7 +21,7 @@ class RefusedClassError(CorruptCheckpointError):
     """A pickle names a class that is not on the allow-list."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Blob:
     """A long run of bytes that was stepped over: `size` of them at `offset`."""
 
@@ -96,8 +96,9 @@ def checked_shape(shape: Any) -> tuple[int, ...]:
     if (
         type(shape) not in (tuple, list)
         or len(shape) > limits.MAX_AXES
-        or not all(type(length) is int and length >= 0 for length in shape)
-        or math.prod(length or 1 for length in shape) >= 1 << 48
+        or not set(map(type, shape)) <= {int}
+        or min(shape, default=0) < 0
+        or math.prod(filter(None, shape)) >= 1 << 48
     ):
         raise ValueError("an array has an impossible shape")
     return tuple(shape)
@@ -215,8 +216,11 @@ def canonical_name(module: str, name: str) -> str:
     return f"{module.replace('numpy._core.', 'numpy.core.')}.{name}"
 
 
+_BUILT_IN = {name: Named(name, call) for name, call in _CALLS.items()}
+
+
 def built_in(name: str) -> Named | None:
-    return Named(name, _CALLS[name]) if name in _CALLS else None
+    return _BUILT_IN.get(name)
 
 
 def import_class(module: str, name: str) -> Any:

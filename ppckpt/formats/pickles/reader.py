@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from ppckpt.errors import CheckpointError
-from ppckpt.formats.pickles import allowed, limits
+from ppckpt.formats.pickles import allowed, array_start, limits
 from ppckpt.formats.pickles.allowed import Blob, Named, RefusedClassError, Unfinished, UserObject
 from ppckpt.formats.pickles.finishing import Budget, finished
 from ppckpt.storage import File
@@ -18,10 +18,12 @@ _WINDOW = 8 << 10
 _LONG_BYTES = 256
 _LONG_TEXT = 4 << 10
 _SET_COST = 4  # An empty set takes the memory of four dicts.
+_BYTES = frozenset({str, bytes})
 _COLLECTIONS = (list, tuple, dict, set)
 
+_MEMOIZE, _BINGET, _BININT1 = op.MEMOIZE + op.BINGET + op.BININT1
 _CONSTANTS = {op.NONE: None, op.NEWTRUE: True, op.NEWFALSE: False, op.EMPTY_TUPLE: ()}
-_NUMBERS = {op.BININT: "<i", op.BININT1: "<B", op.BININT2: "<H", op.BINFLOAT: ">d"}
+_NUMBERS = {op.BININT: "<i", op.BININT2: "<H", op.BINFLOAT: ">d"}
 _RUNS = {  # The format of the length, and the encoding of what follows.
     op.SHORT_BINUNICODE: ("<B", "utf-8"),
     op.BINUNICODE: ("<I", "utf-8"),
@@ -86,16 +88,35 @@ class _Machine:
         return self.window_start + self.at
 
     def run(self) -> Any:
+        stack, memo, window, at, safe_end = self.stack, self.memo, b"", 0, 0
         for _ in range(limits.MAX_STEPS):
-            if self.at >= len(self.window):
+            if at >= safe_end:
+                self.at = at
                 self.refill(1)
-            code = self.window[self.at]
-            self.at += 1
-            action = _ACTIONS[code]
-            if action is not None:
+                window, at, safe_end = self.window, 0, len(self.window) - 1
+            code = window[at]
+            # Most opcodes of a state dict are one of three, which are too short to pay for a call.
+            if code == _MEMOIZE:
+                memo[len(memo)] = stack[-1]
+                at += 1
+            elif code == _BINGET:
+                value = memo[window[at + 1]]
+                if value is array_start.RECONSTRUCT and (
+                    end := array_start.take(window, at, stack, self.marks, memo)
+                ):
+                    at = end
+                else:
+                    stack.append(value)
+                    at += 2
+            elif code == _BININT1:
+                stack.append(window[at + 1])
+                at += 2
+            elif action := _ACTIONS[code]:
+                self.at = at + 1
                 action(self)
-            elif code == op.STOP[0] and len(self.stack) == 1 and not self.marks:
-                return self.stack[0]
+                window, at, safe_end = self.window, self.at, len(self.window) - 1
+            elif code == op.STOP[0] and len(stack) == 1 and not self.marks:
+                return stack[0]
             else:
                 raise ValueError(f"the pickle has a stray opcode {code:#04x}")
         raise ValueError(f"it has more than {limits.MAX_STEPS:,} opcodes")
@@ -103,7 +124,7 @@ class _Machine:
     def refill(self, needed: int) -> None:
         if len(self.marks) > 10 * limits.MAX_DEPTH:
             raise ValueError(f"it is nested more than {limits.MAX_DEPTH} deep")
-        if len(self.stack) > limits.MAX_VALUES:
+        if max(len(self.stack), len(self.memo)) > limits.MAX_VALUES:
             raise ValueError(f"it has more than {limits.MAX_VALUES:,} values")
         start = self.offset
         self.window = self.file.read(start, max(needed, min(_WINDOW, self.file.size - start)))
@@ -161,8 +182,8 @@ class _Machine:
         return values
 
     def remember(self, index: int) -> None:
-        if len(self.memo) >= limits.MAX_VALUES or index >> 32:
-            raise ValueError(f"it has more than {limits.MAX_VALUES:,} values")
+        if index >> 32:
+            raise ValueError("the pickle is malformed")
         self.memo[index] = self.stack[-1]
 
     def fill(self, method: str, kinds: Any, items: list[Any]) -> None:
@@ -211,7 +232,7 @@ class _Machine:
         for argument in arguments:
             if type(argument) is Blob:
                 self.budget.bytes -= argument.size
-            elif type(argument) in (str, bytes):
+            elif type(argument) in _BYTES:
                 self.budget.bytes -= len(argument)
             elif isinstance(argument, _COLLECTIONS):
                 self.copies_left -= len(argument)
@@ -292,10 +313,8 @@ def _actions() -> list[Callable[[_Machine], object] | None]:
         op.ADDITEMS: lambda m: m.fill("update", set, m.pop()),
         op.SETITEM: lambda m: m.fill("setitems", dict, m.pop(2)),
         op.SETITEMS: lambda m: m.fill("setitems", dict, m.pop()),
-        op.MEMOIZE: lambda m: m.remember(len(m.memo)),
         op.BINPUT: lambda m: m.remember(m.number("<B")),
         op.LONG_BINPUT: lambda m: m.remember(m.number("<I")),
-        op.BINGET: lambda m: m.stack.append(m.memo[m.number("<B")]),
         op.LONG_BINGET: lambda m: m.stack.append(m.memo[m.number("<I")]),
         op.GLOBAL: lambda m: m.push_global(m.line().decode(), m.line().decode()),
         op.STACK_GLOBAL: lambda m: m.push_global(*m.pop(2)),

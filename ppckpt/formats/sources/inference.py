@@ -131,7 +131,7 @@ def _declared(location: Location) -> Declared:
 
 def _pir_variables(model: Any) -> Iterator[tuple[str, Shape | None]]:
     for op in model["program"]["regions"][0]["blocks"][0]["ops"]:
-        if op["#"] == "p":  # A parameter, in short form.
+        if op["#"] == "p" and op.get("OA", [True])[0]:  # A parameter, and a persistable one.
             name, result = op["A"][3], op["O"]
         elif op["#"].endswith(".data") and _is_persistable(op):
             name, result = _attribute(op["A"], "name"), op["O"][0]
