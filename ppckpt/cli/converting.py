@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from ppckpt.casting import cast, is_float
+from ppckpt.casting import is_float
 from ppckpt.cli import terminal
 from ppckpt.cli.arithmetic import MeanTensor
 from ppckpt.cli.sources import read_together
@@ -54,10 +54,12 @@ def _write(paths: Sequence[str], combine: Combine, arguments: Namespace) -> bool
 
 
 def _converted(sources: list[Contents], arguments: Namespace) -> dict[str, Tensor]:
-    return {
-        key: cast(tensor, _dtype_for(tensor, arguments), key)
-        for key, tensor in _selected(sources[0], arguments).items()
-    }
+    tensors = _selected(sources[0], arguments)
+    for key, tensor in tensors.items():
+        if (dtype := _dtype_for(tensor, arguments)) != tensor.dtype:
+            # The mean of one tensor is a cast that reads it once, in small blocks.
+            tensors[key] = MeanTensor([tensor], dtype, key)
+    return tensors
 
 
 def _averaged(sources: list[Contents], arguments: Namespace) -> dict[str, Tensor]:

@@ -1,0 +1,196 @@
+import itertools
+import os
+import signal
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+from remote.flaky_proxy import FAULTS
+from remote.s3_server import environment, free_ports, key_of
+from store.stamped import Stamped, assert_plain_readers_see_one_save, stamp_of, stamps
+
+import ppckpt
+from ppckpt.storage import remote_connection, remote_lease
+
+SAVING_JOB = [sys.executable, Path(__file__).parents[1] / "store" / "saving_job.py"]
+WIDE = 1500  # Each member then takes a multipart upload.
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    monkeypatch.setenv("PPCKPT_RETRY_SECONDS", "0")
+
+
+@pytest.fixture
+def no_pauses(monkeypatch):
+    monkeypatch.setattr(remote_connection, "_FIRST_PAUSE_SECONDS", 0)
+
+
+def assert_neither_damage_nor_absence(error):
+    assert not isinstance(error, ppckpt.CorruptCheckpointError | ppckpt.CheckpointNotFoundError)
+
+
+def test_each_request_survives_a_transient_error(s3, s3_server, proxy, no_pauses):
+    faults, spoilt = itertools.cycle(FAULTS), set()
+
+    def every_other_try(request):
+        spoilt.symmetric_difference_update([key := request[:2]])
+        if key in spoilt:
+            return (
+                "drop the answer" if request.method == "POST" and "Id=" in key[1] else next(faults)
+            )
+
+    proxy.fault, job = every_other_try, Stamped(WIDE)
+    with job.checkpointer(s3) as checkpointer:
+        job.save(checkpointer, 1, "latest")
+        job.stamp(0)
+        assert checkpointer.restore().step == job.held() == 1
+    assert s3_server.unfinished_uploads(key_of(s3)) == []
+
+
+@pytest.mark.parametrize("failing", ["step-2.manifest", "step-2.pdopt", "journal", "list-type"])
+def test_an_outage_makes_resume_neither_fall_back_nor_start_afresh(
+    s3, proxy, job, impatient, no_pauses, failing
+):
+    with job.checkpointer(s3) as checkpointer:
+        job.save(checkpointer, 1)
+        job.save(checkpointer, 2)
+    job.stamp(0)
+    proxy.fault = lambda request: "503" if failing in request.path else None
+    with pytest.raises(ppckpt.CheckpointError, match="keeps failing") as raised:
+        job.checkpointer(s3).restore()
+    assert_neither_damage_nor_absence(raised.value)
+    assert job.held() == 0
+
+
+def test_a_download_that_fails_leaves_the_model_as_it_was(s3, proxy, job, impatient, no_pauses):
+    with job.checkpointer(s3) as checkpointer:
+        job.save(checkpointer, 1)
+    job.stamp(0)
+    proxy.fault = lambda r: (
+        "cut the answer" if ".pdopt" in r.path and "If-Match" in r.headers else None
+    )
+    with pytest.raises(ppckpt.CheckpointError, match="cannot be read") as raised:
+        job.checkpointer(s3).restore()
+    assert_neither_damage_nor_absence(raised.value)
+    assert job.held() == 0
+
+
+@pytest.mark.parametrize("fault", ["bucket", "credentials", "no credentials", "server"])
+def test_a_wrong_setting_is_not_taken_for_a_new_run(s3, job, monkeypatch, impatient, fault):
+    if fault == "credentials":
+        monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
+    elif fault == "no credentials":
+        monkeypatch.setenv("AWS_ACCESS_KEY_ID", "nobody")
+    elif fault == "server":
+        for name, value in environment(f"http://127.0.0.1:{free_ports(1)[0]}").items():
+            monkeypatch.setenv(name, value)
+    directory = "s3://no-such-bucket/run" if fault == "bucket" else s3
+    message = {"bucket": "bucket no-such-bucket does not", "server": "connect"}.get(
+        fault, "credent"
+    )
+    with pytest.raises(ppckpt.CheckpointError, match=message) as raised:
+        ppckpt.init_model({"save_model_dir": directory, "auto_resume": True}, job.model)
+    assert_neither_damage_nor_absence(raised.value)
+    with pytest.raises(ppckpt.SaveError, match=message):
+        ppckpt.save_model(job.model, None, directory)
+
+
+def test_a_writer_killed_at_any_change_loses_nothing_and_restarts_at_once(
+    s3, s3_server, proxy, job
+):
+    """Each victim dies one change later in its first save, until one gets through."""
+    prefix, pipes = f"{key_of(s3)}/", {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    command = [*SAVING_JOB, "fork_a_saver_per_line", s3]
+    with subprocess.Popen(command, text=True, bufsize=1, **pipes) as parent:
+        newest, known = 0, threading.Event()
+        for survived in itertools.chain([99], range(1, 24, 3)):
+            changes, victim = itertools.count(), None
+
+            def kill_in_time(request, changes=changes, survived=survived):
+                is_change = request.method in ("PUT", "DELETE") and ".lock" not in request.path
+                if is_change and next(changes) == min(survived, 40):
+                    known.wait()
+                    os.kill(victim, signal.SIGKILL)  # noqa: B023
+                    return "drop the request"
+
+            known.clear()
+            proxy.fault = kill_in_time
+            parent.stdin.write("\n")
+            victim = int(parent.stdout.readline())
+            known.set()
+            while not (line := parent.stdout.readline()).startswith("ended"):
+                newest = int(line)
+            assert line.split()[1] == str(int(signal.SIGKILL))
+            assert stamps(s3)["latest"] >= newest > 0
+            flat = [name for name in s3_server.keys(prefix) if "/" not in name]
+            assert_plain_readers_see_one_save({name: s3_server.get(prefix + name) for name in flat})
+        parent.stdin.close()
+    proxy.fault = lambda request: None
+    with job.checkpointer(s3) as checkpointer:
+        job.save(checkpointer, 99)
+    assert s3_server.keys(f"{prefix}.ppckpt/") == []
+
+
+def test_the_upload_of_a_killed_writer_is_cleared_by_the_next_save(s3, s3_server, job):
+    code = (
+        "import os, sys; from ppckpt.storage import locate\n"
+        "file = locate(sys.argv[1])\n"
+        "with file.storage.create(file.path) as output:\n"
+        "    output.write(bytes(26 << 20)); os.kill(os.getpid(), 9)"
+    )
+    subprocess.run([sys.executable, "-c", code, f"{s3}/.ppckpt/0123456789abcdef-1/x.pdparams"])
+    assert len(s3_server.unfinished_uploads(key_of(s3))) == 1
+    with job.checkpointer(s3) as checkpointer:
+        job.save(checkpointer, 1)
+    assert s3_server.unfinished_uploads(key_of(s3)) == []
+
+
+def test_a_server_killed_in_mid_save_loses_nothing_committed(s3, s3_server, proxy, impatient):
+    def kill_server(request):
+        if request.method == "PUT" and request.path.endswith(f"{key_of(s3)}/latest.pdparams"):
+            s3_server.kill()
+
+    job = Stamped(WIDE)
+    with job.checkpointer(s3) as checkpointer:
+        job.save(checkpointer, 1, ["latest", "step-1"])
+        proxy.fault = kill_server
+        try:
+            with pytest.raises(ppckpt.SaveError, match="may not be saved"):
+                job.save(checkpointer, 2, "latest")
+        finally:
+            proxy.fault = lambda request: None
+            s3_server.start()
+        # The journal was written before the first file moved.
+        assert stamps(s3) == {"step-1": 1, "latest": 2}
+        job.save(checkpointer, 3)
+    assert stamps(s3) == {"step-1": 1, "latest": 2, "step-3": 3}
+
+
+def test_a_pending_save_finishes_at_exit_and_frees_the_run(s3, s3_server):
+    # A host name makes the client use a thread pool, which Python has stopped by then.
+    env = {**os.environ, **environment(f"http://localhost:{s3_server.port}")}
+    command = [*SAVING_JOB, "exit_with_a_save_pending", s3]
+    done = subprocess.run(command, env=env, capture_output=True, text=True, check=True)
+    assert "Traceback" not in done.stderr
+    assert stamp_of(ppckpt.open_checkpoint(s3)) == 7
+    assert s3_server.keys(f"{key_of(s3)}/.ppckpt/") == []
+
+
+def test_a_live_job_keeps_others_out_and_its_orphaned_worker_does_not(s3, job, monkeypatch):
+    command = [*SAVING_JOB, "hold_with_a_worker", s3]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as holder:
+        worker = int(holder.stdout.readline())
+        try:
+            with pytest.raises(ppckpt.SaveError, match=f"Another job .*process {holder.pid}"):
+                job.save(job.checkpointer(s3), 2)
+            holder.kill()
+            monkeypatch.setattr(remote_lease, "WATCH_SECONDS", 1e6)  # Waiting it out would hang.
+            with job.checkpointer(s3) as checkpointer:
+                job.save(checkpointer, 2)
+        finally:
+            holder.kill()
+            os.kill(worker, signal.SIGKILL)
+    assert stamps(s3) == {"step-1": 1, "step-2": 2}
