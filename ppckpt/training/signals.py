@@ -1,5 +1,6 @@
 """Turns SIGTERM and SIGINT into a flag, and keeps loader workers alive through them."""
 
+import functools
 import os
 import signal
 import threading
@@ -30,6 +31,8 @@ class StopSignals:
             if hasattr(signal, "siginterrupt"):
                 # Native code, such as a collective, may not retry an interrupted call.
                 signal.siginterrupt(number, False)
+        if hasattr(signal, "sigtimedwait"):
+            _block_signals_during_forks()
         register_after_fork(self, StopSignals._shield_worker)
 
     def release(self) -> None:
@@ -62,6 +65,20 @@ class StopSignals:
             return
         signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
         threading.Thread(target=_exit_with_parent, args=(parent.pid,), daemon=True).start()
+
+
+@functools.cache  # Once: fork hooks cannot be removed.
+def _block_signals_during_forks() -> None:
+    """Paddle 2.6 starts a thread in the child during the fork, and it must not take signals."""
+    forking = threading.local()
+
+    def block() -> None:
+        forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
+
+    def restore() -> None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, forking.mask)
+
+    os.register_at_fork(before=block, after_in_parent=restore, after_in_child=restore)
 
 
 def _exit_with_parent(parent_id: int) -> None:

@@ -27,8 +27,14 @@ def build(workers=0):
     return sampler, paddle.io.DataLoader(dataset, batch_sampler=sampler, num_workers=workers)
 
 
-def batches(sampler, loader, epoch, limit=None):
-    return [batch.tolist() for batch in itertools.islice(sampler.track(loader, epoch), limit)]
+def batches(sampler, loader, epoch):
+    return [batch.tolist() for batch in sampler.track(loader, epoch)]
+
+
+def state_after(used, workers):
+    """Run the epoch to its end all the same: Paddle never stops an abandoned loader's workers."""
+    sampler, loader = build(workers)
+    return [sampler.state_dict() for _ in sampler.track(loader, 1)][used - 1]
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -36,19 +42,17 @@ def batches(sampler, loader, epoch, limit=None):
 def test_a_resumed_loader_gives_the_same_samples_and_augmentation(workers, used):
     unbroken = build()
     expected = batches(*unbroken, epoch=1) + batches(*unbroken, epoch=2)
-    first, second = build(workers), build(workers)
-    seen = batches(*first, epoch=1, limit=used)
-    second[0].set_state_dict(first[0].state_dict())
-    assert seen + batches(*second, epoch=1) + batches(*second, epoch=2) == expected
+    resumed = build(workers)
+    resumed[0].set_state_dict(state_after(used, workers))
+    assert batches(*resumed, epoch=1) + batches(*resumed, epoch=2) == expected[used:]
 
 
 def test_skipped_batches_are_never_loaded():
-    (first, first_loader), (second, second_loader) = build(), build()
-    batches(first, first_loader, epoch=0, limit=5)
-    second.set_state_dict(first.state_dict())
-    batches(second, second_loader, epoch=0)
-    assert len(second_loader.dataset.loaded) == 3
-    assert len(second) == 6
+    sampler, loader = build()
+    sampler.set_state_dict(state_after(5, workers=0))
+    batches(sampler, loader, epoch=1)
+    assert len(loader.dataset.loaded) == 3
+    assert len(sampler) == 6
 
 
 def test_each_epoch_has_its_own_order_and_seeds_and_leaves_numpy_alone():

@@ -58,6 +58,8 @@ def test_signals_are_caught_only_inside_the_with_block():
 def signal_self_then_wait(survived):
     os.kill(os.getpid(), signal.SIGTERM)
     os.kill(os.getpid(), signal.SIGINT)
+    while signal.sigpending():
+        time.sleep(0.01)
     survived.set()
     time.sleep(600)
 
@@ -70,9 +72,8 @@ def test_a_worker_obeys_only_its_parents_sigterm():
         worker.start()
         try:
             assert survived.wait(60) and worker.is_alive()
-            while worker.is_alive():  # A signal merges with one like it that is still pending.
-                worker.terminate()
-                worker.join(1)
+            worker.terminate()
+            worker.join(60)
             assert worker.exitcode == 0
         finally:
             worker.kill()
