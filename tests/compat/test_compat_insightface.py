@@ -100,6 +100,19 @@ def test_a_backbone_loads_without_the_classifier_for_export(tmp_path, writer):
         checkpoint.load(backbone, for_train=False, dtype="int8")
 
 
+def test_an_inference_program_loads_without_the_classifier(tmp_path):
+    face = StaticFace(10).train()
+    Checkpoint(0, 1, 4, 10, tmp_path).save(face.program, face.scheduler)
+    saved = ppckpt.open_checkpoint(tmp_path).weights()["fc_1.w_0"]
+    program, startup = paddle.static.Program(), paddle.static.Program()
+    with paddle.static.program_guard(program, startup):
+        names = paddle.ParamAttr(name="fc_1.w_0"), paddle.ParamAttr(name="fc_1.b_0")
+        paddle.nn.Linear(6, 4, *names)(paddle.static.data("x", [3, 6]))
+    paddle.static.Executor().run(startup)
+    Checkpoint(0, 1, 4, None, None, tmp_path / "0").load(program, for_train=False, dtype="float32")
+    assert np.array_equal(paddle.static.global_scope().find_var("fc_1.w_0").get_tensor(), saved)
+
+
 def test_keeping_three_keeps_three_whatever_their_epochs(tmp_path):
     face = Face(10).train()
     for epoch in (0, 10, 20, 30):

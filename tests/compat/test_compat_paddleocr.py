@@ -54,7 +54,8 @@ RESUMES = {
 
 @pytest.mark.parametrize("form", SAVES)
 def test_each_form_of_save_writes_what_paddleocr_reads(tmp_path, form):
-    rig = Rig(rate=decay(), fresh_names=True).train(0, 1)
+    with paddle.utils.unique_name.guard():  # Paddle's own loader needs a new process's names.
+        rig = Rig(rate=decay()).train(0, 1)
     SAVES[form](*rig.parts, str(tmp_path))
     assert pickle.loads((tmp_path / "latest.states").read_bytes()) == STATES
     resumed = Rig(rate=decay(), fresh_names=True)
@@ -164,6 +165,15 @@ def test_a_missing_path_is_still_a_value_error(tmp_path):
     with pytest.raises(ValueError, match="absent") as caught:
         paddleocr.load_dygraph_pretrain(Net(), LOGGER, tmp_path / "absent")
     assert isinstance(caught.value, ppckpt.CheckpointNotFoundError)
+
+
+def test_the_projects_own_configs_are_accepted(samples):
+    files = sorted((samples / "configs").rglob("*.y*ml"))
+    assert files
+    for file in files:
+        loaded = ppckpt.load_config(file)
+        section = {**loaded.get("Global", loaded), "pretrained_model": None, "checkpoints": None}
+        assert paddleocr.init_model({"Global": section}, Net()) == {}
 
 
 def with_unused_layer():
