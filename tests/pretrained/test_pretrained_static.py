@@ -21,6 +21,9 @@ from pretrained.pretrained_models import (
 import ppckpt
 from ppckpt import CheckpointNotFoundError, MismatchError, load_pretrained
 
+# Paddle 3 fails on them under the legacy IR.
+CAN_EXPORT_RNNS = paddle.__version__ < "3" or paddle.framework.use_pir_api()
+
 
 @pytest.mark.parametrize("writer", ["paddle", "ppckpt"])
 def test_static_weights_load_into_a_layer_with_a_word_on_generated_names(tmp_path, writer, caplog):
@@ -130,7 +133,8 @@ class Deep(nn.Layer):
     def __init__(self):
         super().__init__()
         self.net = Net(2)
-        self.rnn = nn.LSTM(2, 2)  # It has tied weights, and a state that is not exported.
+        # An LSTM has tied weights, and a state that is not exported.
+        self.rnn = nn.LSTM(2, 2) if CAN_EXPORT_RNNS else lambda x: (x,)
         self.tail = nn.Sequential(*(nn.Linear(2, 2) for _ in range(11)))
 
     def forward(self, x):
