@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from ppckpt.config import Settings
 from ppckpt.errors import CheckpointError, ConfigError, SaveError
+from ppckpt.parallel import collector_paused
 from ppckpt.shards import Shard
 from ppckpt.storage import PathLike, locate
 from ppckpt.store.background import Background
@@ -133,6 +134,7 @@ class Checkpointer:
         checkpointer._run_facts = {"epoch_num": settings.epoch_num}
         return checkpointer
 
+    @collector_paused()
     def save(
         self,
         name: Names = None,
@@ -150,6 +152,7 @@ class Checkpointer:
         draft = self._draft(name, step, metrics, states, snapshot=False)
         return self._writer.write(draft, self._next_save_id(), started)
 
+    @collector_paused()
     def save_async(
         self,
         name: Names = None,

@@ -9,6 +9,9 @@ MASTER_SLOT = "master_weight"
 _COUNTED = re.compile(r"(.+?)_(\d{1,9})(\..*)?", re.DOTALL)
 _RANK = re.compile(r"@rank@\d+")
 _RANKED_TAIL = re.compile(r"(@rank@\d+\.[wb])(\.[wb])?(_0)?$")
+_COMMON_SLOT = re.compile(
+    r".+_(velocity|moment[12]?|beta[12]_pow_acc|momentum|mean_square|mean_grad|inf_norm)_\d+"
+)
 _RATE = re.compile(r"learning_rate_\d+")
 _SLOT = re.compile(r"(?:(fp32_master)_\d+(?:_|$))?(.*?)(?:_\d+)?", re.DOTALL)
 # Longer names first, so that an optimizer's own name can be cut from the front of a slot's.
@@ -23,12 +26,17 @@ def is_rate_variable(name: str) -> bool:
     return _RATE.fullmatch(name) is not None
 
 
+def is_slot_variable(name: str) -> bool:
+    """For files that keep the common optimizers' slots among the weights."""
+    return _COMMON_SLOT.fullmatch(name) is not None
+
+
 def without_rank(name: str) -> str:
     """Projects put the rank into a shard's name; rank 0's stands for the whole tensor."""
     return _RANK.sub("@rank@00000", name) if "@" in name else name
 
 
-def without_counter(name: str) -> str:
+def _without_counter(name: str) -> str:
     match = _COUNTED.fullmatch(name)
     return match[1] + (match[3] or "") if match else without_rank(name)
 
@@ -55,6 +63,22 @@ def match_generated(stored_names: Iterable[str], wanted_names: Iterable[str]) ->
         if candidate in stored:
             matches[name] = stored[candidate]
     return matches
+
+
+def match_by_use(
+    stored_order: object,
+    stored: Collection[str],
+    order: Iterable[str] | None,
+    wanted: Collection[str],
+) -> dict[str, str]:
+    """Two programs that use the same kinds of parameter in the same order have one structure."""
+    if not (order and isinstance(stored_order, list)):
+        return {}
+    ours = [name for name in order if name in wanted]
+    theirs = [n if n in stored else without_rank(n) for n in stored_order if isinstance(n, str)]
+    theirs = [name for name in theirs if name in stored and not is_rate_variable(name)]
+    is_alike = list(map(_without_counter, ours)) == list(map(_without_counter, theirs))
+    return dict(zip(ours, theirs)) if is_alike else {}
 
 
 def _canonical(name: str) -> str:

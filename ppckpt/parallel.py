@@ -1,13 +1,27 @@
-"""Runs jobs that release the GIL (reads, hashes, copies) on a few threads."""
+"""Keeps the interpreter out of the way: threads for work that frees the GIL, no collector."""
 
+import contextlib
+import gc
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 Job = Callable[[], object]
 
 # Past this many threads, memory bandwidth is the limit.
 _MAX_THREADS = 8
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """A few objects for each tensor would set off full collections of Paddle's large heap."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def thread_count() -> int:

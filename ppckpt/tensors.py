@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -60,7 +60,7 @@ def _shape_of(box: Box) -> Shape:
     return tuple(stop - start for start, stop in box)
 
 
-class Tensor(ABC):
+class Tensor:  # Not an ABC, whose `isinstance` is several times slower.
     """`dtype` is NumPy's name, or bfloat16, float8_e4m3fn or float8_e5m2."""
 
     __slots__ = ("dtype", "shape")
@@ -96,7 +96,7 @@ class Tensor(ABC):
         verify([self])
         return self.copy()
 
-    def chunks(self) -> Iterator[Array]:
+    def chunks(self) -> Iterable[Array]:
         """The values in C order, unverified, as contiguous arrays of bounded size."""
         for box in _split(whole(self.shape), storage_dtype(self.dtype).itemsize):
             yield self.copy(box)
@@ -125,9 +125,13 @@ class ArrayTensor(Tensor):
     def values(self) -> Array:
         return self.array
 
-    def chunks(self) -> Iterator[Array]:
+    @property
+    def nbytes(self) -> int:
+        return self.array.nbytes
+
+    def chunks(self) -> Iterable[Array]:
         if self.array.flags.c_contiguous and self.array.dtype.isnative:
-            return iter((self.array,))
+            return (self.array,)
         return super().chunks()
 
 
@@ -221,7 +225,7 @@ class ComputedTensor(Tensor):
     def values(self) -> Array:
         return self._compute()
 
-    def chunks(self) -> Iterator[Array]:
+    def chunks(self) -> Iterable[Array]:
         return ArrayTensor(self._compute()).chunks()
 
 

@@ -19,7 +19,7 @@ class Net(nn.Layer):
         self.head = nn.Linear(4, classes)
 
     def forward(self, x):
-        return self.head(self.drop(self.norm(self.second(paddle.tanh(self.first(x))))))
+        return self.head(self.drop(self.norm(self.second(nn.functional.softsign(self.first(x))))))
 
 
 def adam(parameters, rate=0.01):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from ppckpt.engine.fitting import Fitting, is_tagged
 from ppckpt.engine.job import Job, JobState, parameter_key
 from ppckpt.formats.contents import Contents, Weights
-from ppckpt.naming import is_rate_variable, match_generated, without_counter, without_rank
+from ppckpt.naming import is_rate_variable, match_by_use, match_generated, without_rank
 from ppckpt.runtime.model import ModelState
 from ppckpt.shards import TensorKey
 from ppckpt.store import names
@@ -26,6 +26,9 @@ class Matched:
 
 def fit_weights(job: Job, state: JobState, contents: Contents, fitting: Fitting) -> Matched:
     saved, layers = _saved_weights(state, contents)
+    if saved.framework == "torch":
+        fitting.problems.append("its layers are laid out as PyTorch's are")
+        fitting.raise_problems("this model")
     matched = Matched(saved)
     found = _match(state.model, saved, fitting)
     sources: dict[TensorKey, Tensor] = {}
@@ -96,7 +99,7 @@ def _match(model: ModelState, saved: Weights, fitting: Fitting) -> dict[str, str
     stored = {saved.names.get(key, key): key for key in reversed(saved.tensors)}
     wanted = [live.name for live in model.weights.values()]
     by_name = match_generated(stored, wanted)
-    by_use = _match_by_use(model, saved)
+    by_use = match_by_use(saved.use_order, saved.tensors, model.use_order, model.weights)
     if any(by_name.get(name) != other for name, other in by_use.items()):
         taken = set(by_use.values())
         rest = match_generated(stored.keys() - taken, [n for n in wanted if n not in by_use])
@@ -113,17 +116,3 @@ def _match(model: ModelState, saved: Weights, fitting: Fitting) -> dict[str, str
             "built their layers in the same order."
         )
     return {k: stored[by_name[t.name]] for k, t in model.weights.items() if t.name in by_name}
-
-
-def _match_by_use(model: ModelState, saved: Weights) -> dict[str, str]:
-    """Two programs that use the same kinds of parameter in the same order have one structure."""
-    ours = [name for name in model.use_order or () if name in model.weights]
-    theirs = [
-        key
-        for name in (saved.use_order if isinstance(saved.use_order, list) else ())
-        if isinstance(name, str) and not is_rate_variable(name)
-        if (key := name if name in saved.tensors else without_rank(name)) in saved.tensors
-    ]
-    if list(map(without_counter, ours)) != list(map(without_counter, theirs)):
-        return {}
-    return dict(zip(ours, theirs))

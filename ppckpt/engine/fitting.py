@@ -37,7 +37,7 @@ class ResumeOptions:
             ) from None
 
     def may_start_fresh(self, key: str) -> bool:
-        return any(pattern.match(key) for pattern in self._patterns())
+        return any(pattern.search(key) for pattern in self._patterns())
 
     def _patterns(self) -> list[re.Pattern[str]]:
         given = self.fresh_state

@@ -18,6 +18,7 @@ from ppckpt.errors import (
     ReplacedError,
     some_of,
 )
+from ppckpt.parallel import collector_paused
 from ppckpt.storage import Location, PathLike
 from ppckpt.store import commit, lookup, names
 from ppckpt.store.checkpoint import Checkpoint, readable, reading, resumed
@@ -45,6 +46,7 @@ def resume_run(job: Job, directory: Location, options: ResumeOptions) -> Resumed
     return _resume(job, directory, lambda: lookup.resolve_run(directory, options.allow), options)
 
 
+@collector_paused()
 def _resume(
     job: Job, location: Location, resolve: Callable[[], Resolved], options: ResumeOptions
 ) -> Resumed | None:

@@ -22,7 +22,8 @@ class Weights:
     names: dict[str, str] = field(default_factory=dict)
     # True if the keys are variable names (`linear_0.w_0`), not paths (`fc.weight`).
     by_variable: bool = False
-    framework: str = "paddle"  # Or "torch": other names for statistics, transposed linear layers.
+    # Or "torch", with other names for statistics and transposed linear layers; or "unknown".
+    framework: str = "paddle"
     # Our static files list their variables in the order in which the program uses them.
     use_order: list[str] | None = None
 

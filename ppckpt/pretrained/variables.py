@@ -3,18 +3,14 @@
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from typing import Any
 
 from ppckpt.errors import some_of
 from ppckpt.formats.contents import Weights
-from ppckpt.naming import is_rate_variable, match_generated, without_counter, without_rank
+from ppckpt.naming import is_rate_variable, is_slot_variable, match_by_use, match_generated
 from ppckpt.pretrained.request import Request
 from ppckpt.pretrained.target import Wanted
 
-_BOOKKEEPING = re.compile(
-    r"@LR_DECAY_COUNTER@|(.*\.)?num_batches_tracked"
-    r"|.+_(velocity|moment[12]?|beta[12]_pow_acc|momentum|mean_square|mean_grad|inf_norm)_\d+"
-)
+_COUNTER = re.compile(r"@LR_DECAY_COUNTER@|(.*\.)?num_batches_tracked")
 _GENERATED = re.compile(r"(.+?)_(\d+)(\.[wb]_\d+)?")
 _COPY_MARKS = re.compile(r"(_deepcopy_\d+)+$")
 _DB_HEAD_WORDS = re.compile("binarize|thresh")
@@ -22,7 +18,7 @@ _DB_HEAD_WORDS = re.compile("binarize|thresh")
 
 def is_bookkeeping(name: str) -> bool:
     """Training state that static files and PyTorch keep among the weights."""
-    return is_rate_variable(name) or _BOOKKEEPING.fullmatch(name) is not None
+    return is_rate_variable(name) or is_slot_variable(name) or _COUNTER.fullmatch(name) is not None
 
 
 def match_variables(
@@ -34,7 +30,7 @@ def match_variables(
     doubts: list[str],
 ) -> dict[str, str]:
     """Map the model's keys to those of `stored`, which has the file's keys after renaming."""
-    found = _by_use(stored, weights.use_order, scope, use_order)
+    found = match_by_use(weights.use_order, stored, use_order, scope)
     taken = set(found.values())
     offered: dict[str, str] = {}
     for name, key in stored.items():
@@ -57,19 +53,6 @@ def match_variables(
         matched, theirs, ours = narrowed, their_kept, our_kept
     doubts += _doubts(matched, theirs, ours)
     return found | {key: offered[matched[name]] for key, name in wanted.items() if name in matched}
-
-
-def _by_use(
-    stored: Collection[str], stored_order: Any, scope: Collection[str], order: list[str] | None
-) -> dict[str, str]:
-    """Two programs that use the same kinds of parameter in the same order have one structure."""
-    if not (order and isinstance(stored_order, list)):
-        return {}
-    ours = [name for name in order if name in scope]
-    theirs = [without_rank(name) for name in stored_order if isinstance(name, str)]
-    theirs = [name for name in theirs if name in stored and not is_rate_variable(name)]
-    is_alike = list(map(without_counter, ours)) == list(map(without_counter, theirs))
-    return dict(zip(ours, theirs)) if is_alike else {}
 
 
 def _spelling(variable: str, offered: Collection[str]) -> str:

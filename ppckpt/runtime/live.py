@@ -1,5 +1,7 @@
 """Tensors that belong to a running model, read and written in place where possible."""
 
+import functools
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -18,12 +20,13 @@ from ppckpt.tensors import (
     verify,
 )
 
+_Parameter = paddle.base.framework.EagerParamBase
 _SHORT_NAMES = {"fp16": "float16", "fp32": "float32", "fp64": "float64", "bf16": "bfloat16"}
 _dtype_names: dict[tuple[type, int], str] = {}
 
 
 def paddle_dtype_name(dtype: Any) -> str:
-    key = (type(dtype), dtype.value)  # Paddle's enums hash and print slowly.
+    key = (type(dtype), dtype.__index__())  # Paddle's enums hash and print slowly.
     if key not in _dtype_names:
         name = dtype.name.lower()
         _dtype_names[key] = _SHORT_NAMES.get(name, name.replace("fp8", "float8"))
@@ -32,6 +35,11 @@ def paddle_dtype_name(dtype: Any) -> str:
 
 def in_cpu_memory(place: Any) -> bool:
     return place.is_cpu_place()
+
+
+@functools.cache
+def _type_string(dtype: str) -> str:
+    return storage_dtype(dtype).str
 
 
 class _Memory:
@@ -44,7 +52,7 @@ class _Memory:
         self.__array_interface__ = {
             "version": 3,
             "data": (address, False),
-            "typestr": storage_dtype(dtype).str,
+            "typestr": _type_string(dtype),
             "shape": shape,
         }
 
@@ -59,11 +67,11 @@ class LiveTensor:
         self.name: str = tensor.name
         self.dtype = paddle_dtype_name(tensor.dtype)
         self.shape: Shape = tuple(tensor.shape)
-        self.is_parameter = isinstance(tensor, paddle.base.framework.EagerParamBase)
+        self.is_parameter = isinstance(tensor, _Parameter)
 
     @property
     def size(self) -> int:
-        return int(np.prod(self.shape, dtype=np.int64))
+        return math.prod(self.shape)
 
     def source(self) -> Tensor:
         """Its values, for saving. They follow the tensor until they are copied."""

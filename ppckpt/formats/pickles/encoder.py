@@ -215,7 +215,15 @@ class _Encoder:
     def add_pairs(self, start: bytes, pairs: dict[Any, Any], depth: int) -> None:
         self.check_keys(pairs)
         self.out += start + op.MARK
+        self.spend(len(pairs))
         for key, value in pairs.items():
+            if type(key) is str and type(value) is str:  # A name table has thousands.
+                self.out += text(key) + text(value)
+                continue
+            if type(key) is str and isinstance(value, Tensor):
+                self.out += text(key)
+                self.add_tensor(value)
+                continue
             try:
                 self.add(key, depth)
                 self.add(value, depth)

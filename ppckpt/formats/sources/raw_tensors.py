@@ -9,6 +9,7 @@ from ppckpt.formats.pickles.allowed import checked_shape
 from ppckpt.formats.sources import protobuf
 from ppckpt.formats.sources.parsing import Folder, parsing
 from ppckpt.formats.sources.sniffing import head
+from ppckpt.naming import is_slot_variable
 from ppckpt.storage import File, Location
 from ppckpt.tensors import FileTensor, Tensor
 
@@ -69,5 +70,6 @@ def read(location: Location, allow: Collection[str]) -> Contents | None:
         return None
     if broken:
         raise folder.open(broken[0]).damaged("it does not start as a tensor does")
+    slots = {name: tensors.pop(name) for name in list(tensors) if is_slot_variable(name)}
     weights = Weights(tensors, {name: name for name in tensors}, by_variable=True)
-    return ParsedContents(location.path, size, weights)
+    return ParsedContents(location.path, size, weights, slots or None)
