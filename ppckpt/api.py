@@ -60,7 +60,7 @@ def initialise(
     from ppckpt.engine import agreement, fitting, resume
     from ppckpt.engine.job import Job
     from ppckpt.runtime import ranks
-    from ppckpt.runtime.model import is_training_program
+    from ppckpt.runtime.model import is_training_program, unwrap
 
     job = Job(model, optimizer, extras, shards, ranks.current())
     options = fitting.ResumeOptions(
@@ -72,7 +72,7 @@ def initialise(
         job.voters = ranks.ALONE
     directory = locate(settings.save_model_dir) if settings.save_model_dir else None
     if shards:
-        _declared_shards[model] = shards
+        _declared_shards[unwrap(model)] = shards
     if directory and (shards or settings.auto_resume):
         agreement.check_shared(directory, job.ranks)
     result = None
@@ -105,7 +105,9 @@ def last_epoch(checkpoint: Checkpoint) -> int:
     epoch = checkpoint.states().get("epoch")
     if isinstance(epoch, numbers.Integral):
         return int(epoch)
-    return catalog.epoch_in_path(locate(checkpoint.path)) or 0
+    # Beside a step, a bare number in the path is more likely a date or a seed.
+    named = checkpoint.step is None or "epoch" in checkpoint.name
+    return (catalog.epoch_in_path(locate(checkpoint.path)) or 0) if named else 0
 
 
 def _newest_in_run(settings: Settings) -> catalog.Listed | None:
@@ -190,10 +192,10 @@ def save_once(
 ) -> Checkpoint:
     """`save_model`, with several names, a layout and a `Checkpointer`'s other options."""
     from ppckpt.runtime import ranks
-    from ppckpt.runtime.model import check_model
+    from ppckpt.runtime.model import check_model, unwrap
 
     check_model(model)
-    shards = shards or _declared_shards.get(model)
+    shards = shards or _declared_shards.get(unwrap(model))
     prefix = locate(directory) / names.checked_name(prefixes[0])
     listed = catalog.describe_foreign(prefix, 0.0, states)
     if ranks.current().rank and not shards:

@@ -9,9 +9,9 @@ from typing import Any
 from ppckpt.engine.fit_optimizers import fit_optimizers, read_optimizers
 from ppckpt.engine.fit_rates import fit_rate, fit_rates
 from ppckpt.engine.fit_weights import Matched, fit_weights
-from ppckpt.engine.fitting import Fitting, ResumeOptions, revived
+from ppckpt.engine.fitting import FINE_TUNE, Fitting, ResumeOptions, revived
 from ppckpt.engine.job import Job, JobState, loader_of
-from ppckpt.errors import CorruptCheckpointError, MismatchError, some_of
+from ppckpt.errors import CheckpointError, CorruptCheckpointError, MismatchError, some_of
 from ppckpt.formats.contents import Contents
 from ppckpt.runtime import generators, rates
 from ppckpt.runtime.live import is_paddle_tensor, write_into
@@ -39,9 +39,13 @@ class Restore:
             # Damage can pass for a mismatch, and only damage lets a resume fall back.
             self._verify_members()
             raise
+        except CheckpointError:
+            raise
         except (LookupError, TypeError, ValueError, AttributeError) as error:
-            raise CorruptCheckpointError(
-                f"{contents.path} is not laid out as a checkpoint is ({error!r}). Use another one."
+            # With a manifest, all that was read has been verified, so the cause is not damage.
+            kind = MismatchError if contents.manifest else CorruptCheckpointError
+            raise kind(
+                f"{contents.path} cannot be fitted to this job: {error!r}. {FINE_TUNE}"
             ) from error
         self._verify_members()
         verify(source for source, _ in fitting.copies)
@@ -81,8 +85,7 @@ class Restore:
 
     def _fit_rank(self, matched: Matched) -> None:
         ranks, fitting, contents = self._job.ranks, self._fitting, self.contents
-        manifest = contents.manifest if isinstance(contents, CheckpointSet) else None
-        saved_ranks = manifest.world_size if manifest else 1
+        saved_ranks = contents.manifest.world_size if contents.manifest else 1
         own = self._rank_state(ranks.rank)
         if "generators" in own:
             fitting.actions.append(generators.prepare(materialize(own["generators"])))

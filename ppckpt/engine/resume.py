@@ -114,7 +114,7 @@ def _prepared(job: Job, state: JobState, candidate: Candidate, options: ResumeOp
             return Restore(job, state, contents, options)
 
     def save_id(restore: Restore) -> str | None:
-        manifest = getattr(restore.contents, "manifest", None)
+        manifest = restore.contents.manifest
         return manifest.save_id if manifest else None
 
     restore, ids = together(job.voters, prepare, save_id)
@@ -125,7 +125,7 @@ def _prepared(job: Job, state: JobState, candidate: Candidate, options: ResumeOp
 
 def _remember_damage(candidate: Candidate) -> None:
     with contextlib.suppress(CheckpointError, OSError):
-        if manifest := getattr(candidate.open(), "manifest", None):
+        if manifest := candidate.open().manifest:
             commit.known_damaged.append(manifest)
 
 

@@ -8,6 +8,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from ppckpt.formats.manifest import Manifest
 from ppckpt.storage import Location
 from ppckpt.tensors import Tensor, verify
 from ppckpt.trees import tensors_in
@@ -33,6 +34,7 @@ class Contents(ABC):
 
     path: str
     size: int  # Bytes on disk.
+    manifest: Manifest | None = None  # Only our own sets have one.
 
     @abstractmethod
     def read_weights(self) -> Weights: ...

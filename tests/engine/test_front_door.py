@@ -20,6 +20,20 @@ def test_a_resume_returns_the_best_metrics_and_the_place_in_the_run(tmp_path, mo
     assert init_model(config, *Rig(mode).parts) == {**best, "start_epoch": 4, "global_step": 60}
 
 
+def test_a_numbered_run_directory_is_not_taken_for_an_epoch(tmp_path):
+    saved = Checkpointer(tmp_path / "20240101", *Rig().parts).save("final", step=5)
+    assert init_model({"checkpoints": saved.path}, *Rig().parts)["start_epoch"] == 1
+
+
+def test_weights_in_pytorchs_layout_are_never_resumed(tmp_path):
+    from safetensors.numpy import save_file
+
+    square = {"weight": np.eye(2, k=1, dtype="float32"), "bias": np.zeros(2, "float32")}
+    save_file(square, tmp_path / "model.safetensors", {"format": "pt"})
+    with pytest.raises(MismatchError, match="(?s)PyTorch.*pretrained_model"):
+        init_model({"checkpoints": tmp_path / "model.safetensors"}, paddle.nn.Linear(2, 2))
+
+
 def test_nothing_to_resume_gives_an_empty_dict_and_creates_nothing(tmp_path):
     config = {"auto_resume": True, "save_model_dir": tmp_path / "run"}
     assert init_model(config, *Rig().parts) == {}

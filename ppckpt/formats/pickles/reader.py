@@ -21,7 +21,7 @@ _SET_COST = 4  # An empty set takes the memory of four dicts.
 _BYTES = frozenset({str, bytes})
 _COLLECTIONS = (list, tuple, dict, set)
 
-_MEMOIZE, _BINGET, _BININT1 = op.MEMOIZE + op.BINGET + op.BININT1
+_MEMOIZE, _BINGET, _BININT1, _BINUNICODE = op.MEMOIZE + op.BINGET + op.BININT1 + op.BINUNICODE
 _CONSTANTS = {op.NONE: None, op.NEWTRUE: True, op.NEWFALSE: False, op.EMPTY_TUPLE: ()}
 _NUMBERS = {op.BININT: "<i", op.BININT2: "<H", op.BINFLOAT: ">d"}
 _RUNS = {  # The format of the length, and the encoding of what follows.
@@ -95,7 +95,7 @@ class _Machine:
                 self.refill(1)
                 window, at, safe_end = self.window, 0, len(self.window) - 1
             code = window[at]
-            # Most opcodes of a state dict are one of three, which are too short to pay for a call.
+            # Most opcodes of a state dict are one of four, which are too short to pay for a call.
             if code == _MEMOIZE:
                 memo[len(memo)] = stack[-1]
                 at += 1
@@ -111,6 +111,9 @@ class _Machine:
             elif code == _BININT1:
                 stack.append(window[at + 1])
                 at += 2
+            elif code == _BINUNICODE and (end := _short_text_end(window, at)):
+                stack.append(window[at + 5 : end].decode("utf-8", "surrogatepass"))
+                at = end
             elif action := _ACTIONS[code]:
                 self.at = at + 1
                 action(self)
@@ -280,6 +283,12 @@ def _set_state(target: Any, state: Any) -> None:
     attributes, slots = state if isinstance(state, tuple) else (state, None)
     for name, value in {**(attributes or {}), **(slots or {})}.items():
         object.__setattr__(target, name, value)
+
+
+def _short_text_end(window: bytes, at: int) -> int:
+    """Where a BINUNICODE ends, or 0 if it is long or leaves the window."""
+    size = int.from_bytes(window[at + 1 : at + 5], "little")
+    return at + 5 + size if size <= _LONG_TEXT and at + 5 + size <= len(window) else 0
 
 
 def _text_int(line: bytes) -> int:
