@@ -12,7 +12,7 @@ class DygraphClassifier:
     shards = None
 
     def __init__(self, config):
-        self.model = build_network(config)
+        self.model = self.inference_model = build_network(config)
         self._parallel = data_parallel(self.model)
         self._image_shape = setting(config, "Global.image_shape", list_of_ints)
         self.optimizer, self.scheduler = build_optimizer(config, self.model.parameters())

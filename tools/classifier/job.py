@@ -36,7 +36,7 @@ def load_trained_classifier(config):
     }
     if not (settings.get("checkpoints") or settings.get("pretrained_model")):
         settings["checkpoints"] = f"{setting(config, 'Global.save_model_dir')}/best_accuracy"
-    ppckpt.init_model(settings, classifier.model, shards=classifier.shards)
+    ppckpt.init_model(settings, classifier.inference_model, shards=classifier.shards)
     return classifier
 
 

@@ -39,7 +39,7 @@ class PartialFCClassifier(DygraphClassifier):
         self._classes = paddle.arange(first, end)
         self._margin = setting(config, "PartialFC.margin", float)
         self._image_shape = setting(config, "Global.image_shape", list_of_ints)
-        self.model = ArcFaceNetwork(config, range(first, end))
+        self.model = self.inference_model = ArcFaceNetwork(config, range(first, end))
         self._parallel = data_parallel(self.model.backbone)
         self.optimizer, self.scheduler = build_optimizer(config, self.model.parameters())
         # This line is all that ppckpt needs to resume on any number of ranks.

@@ -26,8 +26,9 @@ class StaticClassifier:
             self.optimizer, self.scheduler = build_optimizer(config)
             self.optimizer.minimize(self._loss)
 
-        self._inference, unused = paddle.static.Program(), paddle.static.Program()
-        with paddle.static.program_guard(self._inference, unused), paddle.utils.unique_name.guard():
+        self.inference_model = inference = paddle.static.Program()
+        unused = paddle.static.Program()
+        with paddle.static.program_guard(inference, unused), paddle.utils.unique_name.guard():
             network = build_network(config)
             network.eval()
             self._image = paddle.static.data("image", shape)
@@ -41,9 +42,9 @@ class StaticClassifier:
         return self._executor.run(self.model, feed, [self._loss])[0].item()
 
     def predict(self, images):
-        return self._executor.run(self._inference, {"image": images}, [self._logits])[0]
+        return self._executor.run(self.inference_model, {"image": images}, [self._logits])[0]
 
     def export(self, prefix):
         paddle.static.save_inference_model(
-            prefix, [self._image], [self._logits], self._executor, program=self._inference
+            prefix, [self._image], [self._logits], self._executor, program=self.inference_model
         )
