@@ -88,7 +88,10 @@ class StaticFace:
             names = paddle.ParamAttr(name="fc_1.w_0"), paddle.ParamAttr(name="fc_1.b_0")
             features = nn.Linear(6, WIDTH, *names)(paddle.static.data("x", [3, 6]))
             weight = Classifier(self.name, self.part.shape[1]).weight
-            loss = features.sum() + (weight * paddle.static.data("part", self.part.shape)).sum()
+            # Paddle 3 has no `sum` under the legacy IR. A mean over a power of two is as exact.
+            logits = weight * paddle.static.data("part", self.part.shape)
+            padded = paddle.concat([logits, paddle.zeros([WIDTH, 16 - self.part.shape[1]])], 1)
+            loss = features.mean() + padded.mean() * (16 * WIDTH)
             paddle.optimizer.Momentum(self.scheduler).minimize(loss)
         self._executor = paddle.static.Executor()
         self._executor.run(self._startup)
