@@ -262,11 +262,11 @@ class _Upload:
             )["UploadId"]
 
     def _send_waiting(self) -> None:
-        def send(number: int, part: bytearray) -> None:
+        def send(number: int, part: bytes) -> None:
             self._etags[number] = self._call("upload_part", PartNumber=number, Body=part)["ETag"]
 
         self._begin()
-        parts, self._waiting = self._waiting, []
+        parts = [bytes(self._waiting.pop(0)) for _ in range(len(self._waiting))]
         run_jobs([functools.partial(send, next(self._numbers), part) for part in parts])
 
     def _finish(self) -> None:

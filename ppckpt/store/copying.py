@@ -16,7 +16,7 @@ from ppckpt.formats.manifest import Manifest
 from ppckpt.storage import File, Location, locate
 from ppckpt.store import catalog, commit, lookup, names
 from ppckpt.store.checkpoint import readable
-from ppckpt.store.exporting import same_place, writing
+from ppckpt.store.exporting import SAFETENSORS, same_place, writing
 from ppckpt.store.journal import read_journal
 from ppckpt.store.ownership import Ownership
 from ppckpt.store.progress import Progress, silent
@@ -25,7 +25,8 @@ from ppckpt.store.survey import check, run_directory
 from ppckpt.store.upkeep import owned
 from ppckpt.tensors import CHUNK_BYTES
 
-_EXPORT_SUFFIXES = (".pdiparams", ".pdiparams.info", ".pdmodel", ".json")
+_PROGRAM = ".pdmodel"
+_EXPORT_SUFFIXES = (".pdiparams", ".pdiparams.info", _PROGRAM, ".json")
 
 
 @dataclass
@@ -54,6 +55,8 @@ class Copier:
         )
         if not is_a_set:
             return self._copy_foreign(found, target, into)
+        if not into and target.name.endswith(SAFETENSORS):
+            raise ConfigError(f"cp keeps the format. To write {target}, use ppckpt convert.")
         directory = target if into else target.parent
         name = found.name if into else (names.split_suffix(target.name) or (target.name,))[0]
         _refuse_input(found, directory / names.checked_name(name))
@@ -167,8 +170,9 @@ class _Batch:
         self._theirs: dict[str, list[str]] = {}
         self._existing: dict[str, list[Location]] = {}
         for file in change.directory.list_dir():
-            if split := names.split_suffix(file):
-                self._existing.setdefault(split[0], []).append(change.directory / file)
+            name = (names.split_suffix(file) or (file.removesuffix(_PROGRAM),))[0]
+            if name != file:
+                self._existing.setdefault(name, []).append(change.directory / file)
 
     def stage(self, source: Location, name: str) -> None:
         def stage_contents(contents: Contents) -> None:
@@ -177,14 +181,17 @@ class _Batch:
             # What is checked is what is copied: each member stays open in between.
             check(contents, True, self._copier.progress)
             staged = self.change.staging / name
-            files = {staged + s: contents.member(s).file for s in contents.suffixes}
+            files = {suffix: contents.member(suffix).file for suffix in contents.suffixes}
+            # `paddle.static.save` writes the program beside the weights.
+            if not contents.manifest and (program := contents.file(_PROGRAM)):
+                files[_PROGRAM] = program
             with writing(self.change.directory):
-                self._copier.copy_files(files, name)
+                self._copier.copy_files({staged + s: file for s, file in files.items()}, name)
             if contents.manifest:
                 self._ours[name] = contents.manifest
             else:
                 self._copier.check_copy(staged, source)
-                self._theirs[name] = contents.suffixes
+                self._theirs[name] = list(files)
 
         self._copier.refuse_existing(self._existing.get(name, [])[:1])
         lookup.read_contents(source, stage_contents, self._copier.allow)

@@ -12,7 +12,7 @@ from ppckpt.errors import (
 )
 from ppckpt.formats.contents import Contents
 from ppckpt.storage import Location, locate
-from ppckpt.store import catalog, lookup
+from ppckpt.store import catalog, lookup, names
 from ppckpt.store.catalog import Listed
 from ppckpt.store.checkpoint import describe, readable
 from ppckpt.store.progress import Progress, silent, verify_in_steps
@@ -36,8 +36,10 @@ def run_directory(location: Location, allow: Collection[str] = ()) -> Location |
 
     def find() -> Location | None:
         # A run whose checkpoints have no order is still a run, though it has no newest.
-        if not is_set(location) and location.is_dir() and catalog.scan(location):
-            return location
+        if not is_set(location) and location.is_dir():
+            files = (name for name in location.list_dir() if not name.startswith("."))
+            if any(name.endswith(names.WEIGHTS) for name in files) or catalog.scan(location):
+                return location
         resolved = lookup.resolve(location, allow)
         return locate(resolved.candidates[0].path).parent if resolved.is_run else None
 
@@ -60,7 +62,7 @@ def survey(
         items = catalog.scan(run) if run else [Listed(location, 0.0)]
         # The newest first, before a job that is writing has pruned them all.
         findings = [examine(item, thorough, allow, progress) for item in reversed(items)]
-        if not any(findings):
+        if items and not any(findings):
             raise ReplacedError.of(location)
         return [finding for finding in reversed(findings) if finding]
 

@@ -135,13 +135,14 @@ def test_a_cp_that_is_cut_short_leaves_one_whole_save(run_dir, monkeypatch, fail
 
 def test_cp_takes_other_programs_runs_and_files(run_dir, tmp_path):
     for name in ("step-9", "step-2"):
-        for suffix in (".pdparams", ".pdopt"):
+        for suffix in (".pdparams", ".pdopt", ".pdmodel"):
             dump(tmp_path / "old" / f"{name}{suffix}", {"w": np.ones(2)})
     (tmp_path / "old" / "checkpoint").write_text("model_checkpoint_path:step-2\n")
     run("cp", tmp_path / "old", tmp_path / "copy")
     assert files_in(tmp_path / "copy") == files_in(tmp_path / "old")
     run("cp", tmp_path / "old" / "step-9", run_dir / "step-1", "--force")
-    assert sorted(path.suffix for path in run_dir.glob("step-1.*")) == [".pdopt", ".pdparams"]
+    assert {p.suffix for p in run_dir.glob("step-1.*")} == {".pdmodel", ".pdopt", ".pdparams"}
+    assert "convert" in run("cp", run_dir / "step-2", tmp_path / "a.safetensors", status=2).err
     run("convert", run_dir, tmp_path / "a.safetensors")
     run("cp", tmp_path / "a.safetensors", tmp_path / "b.safetensors")
     assert (tmp_path / "b.safetensors").read_bytes() == (tmp_path / "a.safetensors").read_bytes()

@@ -7,6 +7,7 @@ import shutil
 import socket
 import subprocess
 import time
+from pathlib import Path
 
 KEY, SECRET = "ppckpt-test", "ppckpt-test-secret"
 _SERVICES = ("master", "volume", "filer", "s3")
@@ -91,7 +92,11 @@ class S3Server:
             *(f"{flag}={port}" for flag, port in zip(flags, self._ports)),
         ]
         with open(self.folder / "log", "ab") as log:
-            self._process = subprocess.Popen(command, cwd=self.folder, stdout=log, stderr=log)
+            # By default a new bucket gets seven volumes, and its writes wait seconds for each.
+            env = {**os.environ, "WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}
+            self._process = subprocess.Popen(
+                command, cwd=self.folder, env=env, stdout=log, stderr=log
+            )
         try:
             self._await_writes()
         except BaseException:
@@ -101,9 +106,9 @@ class S3Server:
     def kill(self):
         self._process.kill()
         self._process.wait()
-        for name, port in (("filer", self._ports[-4]), ("s3", self.port)):
-            with contextlib.suppress(FileNotFoundError):
-                os.unlink(f"/tmp/seaweedfs-{name}-{port}.sock")
+        for port in self._ports:
+            for leftover in Path("/tmp").glob(f"seaweedfs-*-{port}.sock"):
+                leftover.unlink()
 
     def keys(self, prefix):
         pages = self.client.get_paginator("list_objects_v2").paginate(Bucket="runs", Prefix=prefix)

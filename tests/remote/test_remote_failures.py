@@ -7,6 +7,7 @@ import threading
 from pathlib import Path
 
 import pytest
+from cli.command_line import run
 from remote.flaky_proxy import FAULTS
 from remote.s3_server import environment, free_ports, key_of
 from store.stamped import Stamped, assert_plain_readers_see_one_save, stamp_of, stamps
@@ -78,11 +79,11 @@ def test_a_download_that_fails_leaves_the_model_as_it_was(s3, proxy, job, impati
     assert job.held() == 0
 
 
-@pytest.mark.parametrize("fault", ["bucket", "credentials", "no credentials", "server"])
+@pytest.mark.parametrize("fault", ["bucket", "credentials", "key", "server"])
 def test_a_wrong_setting_is_not_taken_for_a_new_run(s3, job, monkeypatch, impatient, fault):
     if fault == "credentials":
         monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
-    elif fault == "no credentials":
+    elif fault == "key":
         monkeypatch.setenv("AWS_ACCESS_KEY_ID", "nobody")
     elif fault == "server":
         for name, value in environment(f"http://127.0.0.1:{free_ports(1)[0]}").items():
@@ -98,20 +99,18 @@ def test_a_wrong_setting_is_not_taken_for_a_new_run(s3, job, monkeypatch, impati
         ppckpt.save_model(job.model, None, directory)
 
 
-def test_a_writer_killed_at_any_change_loses_nothing_and_restarts_at_once(
-    s3, s3_server, proxy, job
-):
-    """Each victim dies one change later in its first save, until one gets through."""
+def test_a_writer_killed_in_mid_save_loses_nothing(s3, s3_server, proxy, job):
+    """The first victim finishes a save. Each of the others dies later in its own first one."""
     prefix, pipes = f"{key_of(s3)}/", {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     command = [*SAVING_JOB, "fork_a_saver_per_line", s3]
     with subprocess.Popen(command, text=True, bufsize=1, **pipes) as parent:
         newest, known = 0, threading.Event()
-        for survived in itertools.chain([99], range(1, 24, 3)):
+        for survived in (45, *range(1, 37, 6)):
             changes, victim = itertools.count(), None
 
             def kill_in_time(request, changes=changes, survived=survived):
                 is_change = request.method in ("PUT", "DELETE") and ".lock" not in request.path
-                if is_change and next(changes) == min(survived, 40):
+                if is_change and next(changes) == survived:
                     known.wait()
                     os.kill(victim, signal.SIGKILL)  # noqa: B023
                     return "drop the request"
@@ -167,6 +166,21 @@ def test_a_server_killed_in_mid_save_loses_nothing_committed(s3, s3_server, prox
         assert stamps(s3) == {"step-1": 1, "latest": 2}
         job.save(checkpointer, 3)
     assert stamps(s3) == {"step-1": 1, "latest": 2, "step-3": 3}
+
+
+def test_a_copy_is_one_save_even_if_the_job_replaces_it_half_way(s3, proxy, job, tmp_path):
+    steps = [3, 2]
+
+    def save_again(request):
+        is_download = "latest.pdopt" in request.path and "If-Match" in request.headers
+        if is_download and steps:
+            job.save(checkpointer, steps.pop(), "latest")
+
+    with job.checkpointer(s3) as checkpointer:
+        job.save(checkpointer, 1, "latest")
+        proxy.fault = save_again
+        run("cp", s3, tmp_path / "copy")
+    assert stamps(tmp_path / "copy") == {"latest": 3}
 
 
 def test_a_pending_save_finishes_at_exit_and_frees_the_run(s3, s3_server):
