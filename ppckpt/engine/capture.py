@@ -130,8 +130,13 @@ class Capture:
         meanings = {}
         for (parameter, slot), live in optimizer.existing().items():
             owner, key = owners.get(parameter, ()), keys.get(parameter, parameter)
-            shard = state.shards.get(owner)
-            shard = shard and slot_shard(slot, live.shape, state.tensors[owner], shard)
+            split = state.shards.get(owner)
+            shard = split and slot_shard(slot, live.shape, state.tensors[owner], split)
+            if split and not shard and live.shape:
+                # A counter comes from the first rank whose shard is not empty.
+                if split.offset or not state.tensors[owner].size:
+                    continue
+                shard = None if self._leads else Shard(0, 0, live.shape[0])
             in_masters = slot == MASTER_SLOT and not state.model.by_variable
             name = parameter if in_masters else live.name
             if shard:
