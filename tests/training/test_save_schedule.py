@@ -2,6 +2,8 @@ import multiprocessing
 import os
 import random
 import signal
+import subprocess
+import sys
 import time
 
 import numpy as np
@@ -77,6 +79,26 @@ def test_a_worker_obeys_only_its_parents_sigterm():
             assert worker.exitcode == 0
         finally:
             worker.kill()
+
+
+FLOODED_WORKER = """
+import multiprocessing, os, signal, ppckpt
+
+def flood(started):
+    while True:
+        os.kill(os.getpid(), signal.SIGTERM)
+        started.set()
+
+forking = multiprocessing.get_context("fork")
+with ppckpt.SaveSchedule():
+    for started in [forking.Event() for _ in range(3)]:
+        forking.Process(target=flood, args=(started,), daemon=True).start()
+        started.wait()
+"""
+
+
+def test_a_process_exits_though_other_signals_hide_its_sigterm_from_its_workers():
+    assert subprocess.run([sys.executable, "-c", FLOODED_WORKER], timeout=120).returncode == 0
 
 
 @pytest.mark.parametrize("wrong", [{"every_steps": 0}, {"every_epochs": 1.5}, {"every_seconds": 0}])

@@ -65,9 +65,12 @@ def preempt(call, number):
     """Signal the whole process group, workers too, again and again. Return the last step."""
     trainer = start(*call, "Global.async_save=true", start_new_session=True)
     output = read_until_step(trainer, 2)
-    while trainer.poll() is None:
+    for _ in range(6000):
+        if trainer.poll() is not None:
+            break
         os.killpg(trainer.pid, number)
         time.sleep(0.02)
+    trainer.kill()
     output += trainer.stdout.read()
     assert trainer.returncode == 75 and "Traceback" not in output, output
     return steps_in(output)[-1]
