@@ -65,7 +65,7 @@ class Connection:
             if self.is_s3:
                 fs.retries = 1
             if fs.async_impl:
-                fs.loop.set_default_executor(_LastingExecutor())
+                fs.loop.set_default_executor(LastingExecutor())
             self._by_process.setdefault(os.getpid(), fs)
         return self._by_process[os.getpid()]
 
@@ -138,8 +138,8 @@ def _options(kind: Any, scheme: str, url: str) -> dict[str, Any]:
     return options
 
 
-class _LastingExecutor(ThreadPoolExecutor):
-    """Python stops its pools before it waits for a background save, which still resolves names."""
+class LastingExecutor(ThreadPoolExecutor):
+    """Runs jobs inline once Python has stopped its pools, as it does before a last save ends."""
 
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
         with contextlib.suppress(RuntimeError):

@@ -2,22 +2,21 @@
 
 import contextlib
 import errno
-import functools
-import itertools
 import posixpath
 import secrets
+from collections import deque
 from collections.abc import Iterator
+from concurrent.futures import Future
 from typing import Any
 
-from ppckpt.parallel import run_jobs
 from ppckpt.storage.base import Entry, Writable
-from ppckpt.storage.remote_connection import Connection, TransientError
+from ppckpt.storage.remote_connection import Connection, LastingExecutor, TransientError
 from ppckpt.storage.remote_objects import FOLDER, ChangedError, Objects, Tail
 
-PART_BYTES = 8 << 20
+PART_BYTES = 5 << 20  # The least that S3 takes. A part on its way is in memory twice.
 # One request copies at most 5 GB, and should answer well within the read timeout.
 COPY_PART_BYTES = 256 << 20
-_PARTS_AT_ONCE = 3
+_PARTS_AT_ONCE = 4
 _MAX_PARTS = 10_000
 # Listings do not show an unfinished upload, so an object with this suffix stands for it.
 _UPLOADING = ".uploading"
@@ -206,9 +205,10 @@ class _Upload:
         self._token = secrets.token_hex(8)
         self._id: str | None = None
         self._marked = False
-        self._waiting = [bytearray()]
-        self._numbers = itertools.count(1)
-        self._etags: dict[int, str] = {}
+        self._part = bytearray()
+        self._pool = LastingExecutor(_PARTS_AT_ONCE, "ppckpt-upload")
+        self._sending: deque[Future[str]] = deque()
+        self._etags: list[str] = []
 
     def __enter__(self) -> "_Upload":
         return self
@@ -220,6 +220,7 @@ class _Upload:
                 self._finish()
                 finished = True
         finally:
+            self._pool.shutdown()  # A part that arrived after the abort would stay.
             with contextlib.suppress(OSError):  # Then the marker stays, for a later cleanup.
                 if self._id and not finished:
                     self._call("abort_multipart_upload")
@@ -231,27 +232,17 @@ class _Upload:
         while rest:
             # Doubling after each thousand parts reaches the largest object that S3 allows.
             limit = PART_BYTES << min(len(self._etags) // 1000, 9)
-            if len(self._waiting[-1]) >= limit:
-                if len(self._waiting) == _PARTS_AT_ONCE:
-                    self._send_waiting()
-                self._waiting.append(bytearray())
-            room = limit - len(self._waiting[-1])
-            self._waiting[-1] += rest[:room]
+            if len(self._part) >= limit:
+                self._send_part()
+            room = limit - len(self._part)
+            self._part += rest[:room]
             rest = rest[room:]
 
     def copy(self, origin: dict[str, str], size: int) -> None:
-        def copy_part(number: int, start: int) -> None:
-            span = f"bytes={start}-{min(start + step, size) - 1}"
-            answer = self._call(
-                "upload_part_copy", PartNumber=number, CopySource=origin, CopySourceRange=span
-            )
-            self._etags[number] = answer["CopyPartResult"]["ETag"]
-
         step = max(COPY_PART_BYTES, -(-size // _MAX_PARTS))
-        self._begin()
-        self._waiting = []
-        starts = range(0, size, step)
-        run_jobs([functools.partial(copy_part, next(self._numbers), start) for start in starts])
+        for start in range(0, size, step):
+            span = f"bytes={start}-{min(start + step, size) - 1}"
+            self._add_part("upload_part_copy", CopySource=origin, CopySourceRange=span)
 
     def _begin(self) -> None:
         if self._id is None:
@@ -261,19 +252,29 @@ class _Upload:
                 "create_multipart_upload", Key=self._key, Metadata={"upload": self._token}
             )["UploadId"]
 
-    def _send_waiting(self) -> None:
-        def send(number: int, part: bytes) -> None:
-            self._etags[number] = self._call("upload_part", PartNumber=number, Body=part)["ETag"]
+    def _send_part(self) -> None:
+        body, self._part = bytes(self._part), bytearray()
+        self._add_part("upload_part", Body=body)
+
+    def _add_part(self, method: str, **arguments: Any) -> None:
+        """Returns while the part is on its way, so that the caller can fill the next."""
+
+        def send(number: int) -> str:
+            answer = self._call(method, PartNumber=number, **arguments)
+            return answer.get("CopyPartResult", answer)["ETag"]
 
         self._begin()
-        parts = [bytes(self._waiting.pop(0)) for _ in range(len(self._waiting))]
-        run_jobs([functools.partial(send, next(self._numbers), part) for part in parts])
+        if len(self._sending) == _PARTS_AT_ONCE:
+            self._etags.append(self._sending.popleft().result())
+        self._sending.append(self._pool.submit(send, len(self._etags) + len(self._sending) + 1))
 
     def _finish(self) -> None:
-        if self._id is None and len(self._waiting) == 1:
-            return self._objects.put(self._key, bytes(self._waiting[0]))
-        self._send_waiting()
-        parts = [{"PartNumber": n, "ETag": etag} for n, etag in sorted(self._etags.items())]
+        if self._id is None:
+            return self._objects.put(self._key, bytes(self._part))
+        if self._part:
+            self._send_part()
+        etags = [*self._etags, *(future.result() for future in self._sending)]
+        parts = [{"PartNumber": number, "ETag": etag} for number, etag in enumerate(etags, 1)]
         try:
             self._call("complete_multipart_upload", MultipartUpload={"Parts": parts})
         except FileNotFoundError:

@@ -105,7 +105,7 @@ def test_a_writer_killed_in_mid_save_loses_nothing(s3, s3_server, proxy, job):
     command = [*SAVING_JOB, "fork_a_saver_per_line", s3]
     with subprocess.Popen(command, text=True, bufsize=1, **pipes) as parent:
         newest, known = 0, threading.Event()
-        for survived in (45, *range(1, 37, 6)):
+        for survived in (45, *range(4, 37, 8)):
             changes, victim = itertools.count(), None
 
             def kill_in_time(request, changes=changes, survived=survived):

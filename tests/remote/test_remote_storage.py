@@ -21,7 +21,7 @@ def write(location, data):
     return location
 
 
-@pytest.mark.parametrize("size", [0, 1, 300_000, 8 * MB, 25 * MB + 1])
+@pytest.mark.parametrize("size", [0, 1, 300_000, 5 * MB, 25 * MB + 1])
 def test_what_was_written_is_moved_and_read_back(url, size):
     data, folder = os.urandom(size), locate(url)
     source, target = write(folder / "a" / "x[1] 模型+%", data), folder / "y*"
