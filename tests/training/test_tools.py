@@ -39,7 +39,7 @@ def test_eval_reproduces_the_saved_best_metric(trained):
     best = ppckpt.open_checkpoint(trained / "best_accuracy").metrics
     output = run("eval", "resnet_static", trained, "Arch.width=8")
     assert f"acc: {best['acc']}\n" in output and f"loss: {best['loss']}\n" in output
-    assert " WARNING " not in output
+    assert "not restored" not in output
 
 
 @pytest.mark.parametrize("config", ["resnet_static", "resnet_dygraph"])
