@@ -7,8 +7,18 @@ import numpy as np
 
 from ppckpt.errors import MismatchError
 from ppckpt.storage import File, Span
-from ppckpt.tensors import Array, Box, ComputedTensor, Tensor, storage_dtype
+from ppckpt.tensors import (
+    Array,
+    ArrayTensor,
+    Box,
+    ComputedTensor,
+    Tensor,
+    pieces_of,
+    storage_dtype,
+    whole,
+)
 
+_VALUES_AT_ONCE = 1 << 18  # A cast makes several temporaries, each of up to eight bytes a value.
 _FLOAT8_MANTISSA_BITS = {"float8_e4m3fn": 3, "float8_e5m2": 2}
 
 
@@ -32,10 +42,13 @@ def cast(tensor: Tensor, dtype: str, label: str) -> Tensor:
     source, target = storage_dtype(tensor.dtype).kind, storage_dtype(dtype).kind
     if {source, target} & set("SU") or (source == "c" and target != "c"):
         raise MismatchError(f"{label} is {tensor.dtype}, which cannot be cast to {dtype}.")
-    result = _CastTensor(tensor, dtype, label)
     if isinstance(tensor, ComputedTensor):  # Each of its parts would cost as much as the whole.
-        return ComputedTensor(dtype, tensor.shape, result.copy, [result])
-    return result
+
+        def compute() -> Array:
+            return _CastTensor(ArrayTensor(tensor.values(), tensor.dtype), dtype, label).copy()
+
+        return ComputedTensor(dtype, tensor.shape, compute, [tensor], may_fail=True)
+    return _CastTensor(tensor, dtype, label)
 
 
 class _CastTensor(Tensor):
@@ -51,7 +64,8 @@ class _CastTensor(Tensor):
         self._rehearsed = _always_fits(source.dtype, dtype)
 
     def copy_to(self, out: Array, box: Box | None = None) -> None:
-        out[...] = self._converted(self._source.copy(box))
+        for part, index in pieces_of(box or whole(self.shape), _VALUES_AT_ONCE):
+            out[index] = self._converted(self._source.copy(part))
 
     def spans(self, box: Box | None = None) -> Iterable[tuple[File, Span]]:
         return self._source.spans(box if self._rehearsed else None)
@@ -59,8 +73,8 @@ class _CastTensor(Tensor):
     def rehearse(self) -> None:
         self._source.rehearse()
         if not self._rehearsed:
-            for chunk in self._source.chunks():
-                self._converted(chunk)
+            for part, _ in pieces_of(whole(self.shape), _VALUES_AT_ONCE):
+                self._converted(self._source.copy(part))
             self._rehearsed = True
 
     def _converted(self, stored: Array) -> Array:

@@ -1,5 +1,6 @@
 """Paddle's generated names: `conv2d_17.w_0`, and `conv2d_17.w_0_moment1_0` for its slot."""
 
+import functools
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable
@@ -94,6 +95,7 @@ def _counters(names: Iterable[str]) -> dict[str, list[str]]:
     return {kind: sorted(counters, key=int) for kind, counters in found.items()}
 
 
+@functools.lru_cache(maxsize=256)
 def plain_slot(slot: str) -> str:
     """A slot's name without the name that the user gave to the optimizer."""
     match = _KNOWN_SLOT.search(slot)

@@ -23,6 +23,7 @@ CHUNK_BYTES = 8 << 20
 _SHORT_ROW_BYTES = 64 << 10
 # Smaller copies are bound by the interpreter, and threads would only fight for it.
 _THREADED_BYTES = 64 << 10
+_JOB_BYTES = 128 << 20
 
 # NumPy lacks these types, so Paddle keeps their bits in integers.
 _STORED_AS = {"bfloat16": "uint16", "float8_e4m3fn": "int8", "float8_e5m2": "int8"}
@@ -98,7 +99,7 @@ class Tensor:  # Not an ABC, whose `isinstance` is several times slower.
 
     def chunks(self) -> Iterable[Array]:
         """The values in C order, unverified, as contiguous arrays of bounded size."""
-        for box in _split(whole(self.shape), storage_dtype(self.dtype).itemsize):
+        for box in _split(whole(self.shape), storage_dtype(self.dtype).itemsize, CHUNK_BYTES):
             yield self.copy(box)
 
     def copy(self, box: Box | None = None) -> Array:
@@ -311,16 +312,22 @@ def concatenated(tensors: Sequence[Tensor], axis: int) -> Tensor:
     return JoinedTensor(tensors[0].dtype, resized(tensors[0].shape, axis, length), pieces)
 
 
-def _split(box: Box, itemsize: int) -> Iterator[Box]:
-    """Cut a box, in C order, into boxes of at most `CHUNK_BYTES`."""
+def _split(box: Box, itemsize: int, limit: int) -> Iterator[Box]:
+    """Cut a box, in C order, into boxes of at most `limit` bytes."""
     shape = _shape_of(box)
-    if not box or math.prod(shape) * itemsize <= CHUNK_BYTES:
+    if not box or math.prod(shape) * itemsize <= limit:
         yield box
         return
-    (start, stop), step = box[0], max(CHUNK_BYTES // (math.prod(shape[1:]) * itemsize), 1)
+    (start, stop), step = box[0], max(limit // (math.prod(shape[1:]) * itemsize), 1)
     for first in range(start, stop, step):
-        for inner in _split(box[1:], itemsize):
+        for inner in _split(box[1:], itemsize, limit):
             yield ((first, min(first + step, stop)), *inner)
+
+
+def pieces_of(box: Box, values: int) -> Iterator[tuple[Box, Any]]:
+    """Boxes of at most so many values that fill `box`, each with its index in an array of `box`."""
+    for part in _split(box, 1, values):
+        yield part, _index(tuple((a - at, b - at) for (a, b), (at, _) in zip(part, box)))
 
 
 def verify(tensors: Iterable[Tensor]) -> None:
@@ -346,12 +353,13 @@ def copy_all(pairs: Iterable[tuple[Tensor, Array]]) -> None:
 
     # The calling thread usually takes the first job. One computed tensor exists at a time.
     jobs: list[Job] = [copy_serially]
-    for tensor, out in pairs:
+    # The largest go first, so that the threads finish together.
+    for tensor, out in sorted(pairs, key=lambda pair: -pair[1].nbytes):
         if out.nbytes < _THREADED_BYTES or isinstance(tensor, ComputedTensor):
             serial.append((tensor, out))
-        elif out.nbytes <= CHUNK_BYTES or isinstance(tensor, JoinedTensor):
+        elif out.nbytes <= _JOB_BYTES or isinstance(tensor, JoinedTensor):
             jobs.append(functools.partial(tensor.copy_to, out))
         else:
-            for box in _split(whole(tensor.shape), out.itemsize):
+            for box in _split(whole(tensor.shape), out.itemsize, _JOB_BYTES):
                 jobs.append(functools.partial(tensor.copy_to, out[_index(box)], box))
     run_jobs(jobs)

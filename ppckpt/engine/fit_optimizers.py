@@ -134,8 +134,7 @@ class _Fit:
             keys[name] = without_rank(matched.keys.get(owner) or parameter_key(owner))
         keys[""] = ""
         trainable = set(optimizer.trainable)
-        has_slots = {name for name, _ in optimizer.existing()}
-        needed = trainable | has_slots | {name for name in keys if keys[name] in saved.slots}
+        needed = trainable | optimizer.having_slots() | {n for n in keys if keys[n] in saved.slots}
         expected: dict[str, dict[str, Slot]] = defaultdict(dict)
         for (name, slot), spec in optimizer.expected(
             name for name in optimizer.parameters if name in needed

@@ -88,7 +88,8 @@ class Restore:
         saved_ranks = contents.manifest.world_size if contents.manifest else 1
         own = self._rank_state(ranks.rank)
         if "generators" in own:
-            fitting.actions.append(generators.prepare(materialize(own["generators"])))
+            saved = materialize(own["generators"])
+            fitting.actions.append(generators.prepare(saved, trains=self._state.trains))
         if self._shared and saved_ranks != ranks.world_size:
             own = {}
             if self._state.trains:

@@ -10,7 +10,7 @@ from ppckpt.storage import File, Span, Writable
 
 BLOCK_BYTES = 1 << 20
 DIGEST_CHARS = 16
-_BLOCKS_PER_JOB = 16
+_BLOCKS_PER_JOB = 6  # Each thread maps this many at once, and they count as resident.
 _GATHER_BYTES = 64 << 10
 
 
@@ -95,10 +95,18 @@ class CheckedFile(File):
         return block * self._block_bytes, min((block + 1) * self._block_bytes, self.size)
 
     def _check(self, blocks: list[int]) -> None:
+        first, last = self._span(blocks[0])[0], self._span(blocks[-1])[1]
+        if len(blocks) > 1 and blocks[-1] - blocks[0] < len(blocks):
+            with self._file.mapped((first, last)) as view:
+                if view is not None:
+                    for start, stop in map(self._span, blocks):
+                        self._compare(start, stop, digest(view[start - first : stop - first]))
+                    return
         scratch = memoryview(bytearray(min(self._block_bytes, self.size)))
-        for block in blocks:
-            start, stop = self._span(block)
-            data = scratch[: stop - start]
-            self._file.read_into(start, data)
-            if not self._digests.startswith(digest(data), block * DIGEST_CHARS):
-                raise self.damaged(f"bytes {start:,} to {stop:,} do not match their checksum")
+        for start, stop in map(self._span, blocks):
+            self._file.read_into(start, scratch[: stop - start])
+            self._compare(start, stop, digest(scratch[: stop - start]))
+
+    def _compare(self, start: int, stop: int, found: str) -> None:
+        if not self._digests.startswith(found, start // self._block_bytes * DIGEST_CHARS):
+            raise self.damaged(f"bytes {start:,} to {stop:,} do not match their checksum")

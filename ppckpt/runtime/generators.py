@@ -39,7 +39,7 @@ def _packed(fields: tuple[Any, ...]) -> tuple[Any, ...]:
     return tuple(np.array(f, np.uint8) if isinstance(f, list) else f for f in fields)
 
 
-def prepare(saved: dict[str, Any]) -> Callable[[], None]:
+def prepare(saved: dict[str, Any], *, trains: bool) -> Callable[[], None]:
     """Check a captured state, and return the call that puts it in force."""
     version, words, gauss = saved["python"]
     python_state = (version, tuple(words.tolist()), gauss)
@@ -48,7 +48,10 @@ def prepare(saved: dict[str, Any]) -> Callable[[], None]:
     numpy_fits = saved["numpy"]["bit_generator"] == ours
     if not numpy_fits:
         _say_once(f"NumPy's global generator is now {ours}, so its saved state is not restored.")
-    paddle_states = {d: _paddle_states(d, saved["paddle"].get(_kind(d), [])) for d in _devices()}
+    paddle_states = {
+        device: _paddle_states(device, saved["paddle"].get(_kind(device), []), trains)
+        for device in _devices()
+    }
 
     def apply() -> None:
         random.setstate(python_state)
@@ -61,7 +64,7 @@ def prepare(saved: dict[str, Any]) -> Callable[[], None]:
     return apply
 
 
-def _paddle_states(device: str, saved: list[tuple[Any, ...]]) -> list[Any]:
+def _paddle_states(device: str, saved: list[tuple[Any, ...]], trains: bool) -> list[Any]:
     current = paddle.get_rng_state(device)
     fields = len(current[0].__getstate__())
     cause = None
@@ -69,11 +72,12 @@ def _paddle_states(device: str, saved: list[tuple[Any, ...]]) -> list[Any]:
         cause = f"Paddle {paddle.__version__} cannot restore its CPU generator"
     elif [len(state) for state in saved] != [fields] * len(current):
         cause = f"Paddle's {_kind(device)} generator was saved on another version or other devices"
-    if cause:
+    if cause and trains:
         _say_once(
-            f"{cause}, so its draws (dropout, for one) will differ from an unbroken run's. For an "
-            "exact resume, call ppckpt.seed_step(seed, step) before each step."
+            f"{cause}. A loop that calls ppckpt.seed_step(seed, step) before each step is exact "
+            "all the same; in any other, dropout and the like will differ from an unbroken run."
         )
+    if cause:
         return []
     states, kind = [], current[0].__class__
     for packed in saved:

@@ -63,6 +63,9 @@ class ProgramOptimizer:
     def existing(self) -> dict[SlotId, LiveTensor]:
         return dict(self._slots)
 
+    def having_slots(self) -> set[str]:
+        return set(self.parameters)
+
     def expected(self, parameters: Iterable[str]) -> dict[SlotId, Slot]:
         return {slot: Slot(live.dtype, live.shape, live) for slot, live in self._slots.items()}
 
@@ -86,11 +89,6 @@ class DygraphOptimizer:
     def existing(self) -> dict[SlotId, LiveTensor]:
         """Every slot that has a value, also those that `set_state_dict` left waiting for a step."""
         optimizer, slots = self._optimizer, {}
-        waiting = optimizer._accumulators_holder
-        for name, slot in identify_slots(waiting, self._parameters).items():
-            value = waiting[name]
-            slots[slot] = LiveTensor(value if is_paddle_tensor(value) else paddle.to_tensor(value))
-            slots[slot].name = name
         owners = {}
         for name, master in self._masters().items():
             owners[master.name] = name
@@ -101,7 +99,21 @@ class DygraphOptimizer:
                 slots[owners.get(name, name), plain] = live = LiveTensor(tensor)
                 if not live.name.startswith(name):  # A step replaced it with an unnamed result.
                     live.name = f"{name}_{slot_name}_0"
+        # Paddle also keeps what it has already copied into the slots.
+        known = {live.name for live in slots.values()}
+        waiting = {k: v for k, v in optimizer._accumulators_holder.items() if k not in known}
+        for name, slot in identify_slots(waiting, self._parameters).items():
+            if slot not in slots:
+                value = waiting[name]
+                slots[slot] = LiveTensor(
+                    value if is_paddle_tensor(value) else paddle.to_tensor(value)
+                )
+                slots[slot].name = name
         return slots
+
+    def having_slots(self) -> set[str]:
+        tables = [self._masters(), *self._optimizer._accumulators.values()]
+        return {name for table in tables for name in table}
 
     def expected(self, parameters: Iterable[str]) -> dict[SlotId, Slot]:
         """The slots that these parameters need. The optimizer does not change.

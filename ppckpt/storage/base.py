@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import posixpath
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -41,6 +41,11 @@ class File(ABC):
     def prepare(self, spans: Iterable[Span]) -> None:
         """Do now whatever could make a later read of these spans fail or mislead."""
         return
+
+    @contextmanager
+    def mapped(self, span: Span) -> Iterator[memoryview | None]:
+        """The bytes of a span without a copy, or None if they have to be read."""
+        yield None
 
     def may_move_to(self, path: str) -> None:
         """Say where the file is going. Only a file that is read by name needs to know."""

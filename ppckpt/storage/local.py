@@ -3,18 +3,22 @@
 import contextlib
 import ctypes
 import errno
+import mmap
 import os
 import shutil
 import stat
+import sys
 from collections.abc import Iterator, Mapping
 
 from ppckpt.errors import CheckpointError
-from ppckpt.storage.base import Entry, File, Lock, Storage, Writable
+from ppckpt.storage.base import Entry, File, Lock, Span, Storage, Writable
 from ppckpt.storage.local_lock import LocalLock
 
 _WRITE_BACK_BYTES = 8 << 20
 _SYNC_FILE_RANGE_WRITE = 2
-_sync_file_range = getattr(ctypes.CDLL(None), "sync_file_range", None)
+_MADV_POPULATE_READ = 22
+_libc = ctypes.CDLL(None)
+_sync_file_range = getattr(_libc, "sync_file_range", None)
 if _sync_file_range is not None:
     _sync_file_range.argtypes = [ctypes.c_int, ctypes.c_int64, ctypes.c_int64, ctypes.c_uint]
 
@@ -45,6 +49,23 @@ class LocalFile(File):
             if error.errno == errno.EIO:
                 raise self.damaged("the disk cannot read it") from error
             raise CheckpointError(f"{self.name} cannot be read: {error}.") from error
+
+    @contextlib.contextmanager
+    def mapped(self, span: Span) -> Iterator[memoryview | None]:
+        start, stop = span
+        try:
+            # Private, because only a writable buffer tells its address. Nothing writes to it.
+            mapping = mmap.mmap(self._fd, stop - start, access=mmap.ACCESS_COPY, offset=start)
+        except (OSError, ValueError):
+            yield None
+            return
+        with mapping, memoryview(mapping) as view:
+            address = ctypes.addressof(ctypes.c_char.from_buffer(view))
+            # Faulting the pages in first turns a bad sector into an error, and not into SIGBUS.
+            failed = sys.platform != "linux" or _libc.madvise(
+                ctypes.c_void_p(address), ctypes.c_size_t(len(view)), _MADV_POPULATE_READ
+            )
+            yield None if failed else view
 
     def __del__(self, close=os.close) -> None:  # type: ignore[no-untyped-def]
         if self._fd >= 0:

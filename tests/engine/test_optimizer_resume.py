@@ -196,6 +196,14 @@ def test_state_that_paddle_left_waiting_for_a_step_is_saved(tmp_path):
     assert_same(third.train(2).weights(), first.train(2).weights())
 
 
+def test_state_that_paddle_has_already_applied_is_not_copied_again(tmp_path, monkeypatch):
+    rig = Rig().train(0)
+    rig.optimizer.set_state_dict({k: v.numpy() for k, v in rig.optimizer.state_dict().items()})
+    expected = {key: value.numpy() for key, value in rig.train(1).optimizer.state_dict().items()}
+    monkeypatch.setattr(paddle, "to_tensor", None)
+    assert_same(Checkpointer(tmp_path, *rig.parts).save(step=2).optimizer(), expected)
+
+
 def test_rolling_back_to_before_the_first_step_resets_the_slots(tmp_path):
     rig = Rig()
     checkpointer = Checkpointer(tmp_path, *rig.parts)

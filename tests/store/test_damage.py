@@ -55,7 +55,10 @@ def test_weights_that_travel_alone_still_catch_every_flipped_bit(tmp_path, job):
         flip_bit(alone, *divmod(position, 8))
 
 
-def test_every_block_of_a_large_tensor_is_checked(tmp_path):
+@pytest.mark.parametrize("can_map", [True, False])
+def test_every_block_of_a_large_tensor_is_checked(tmp_path, monkeypatch, can_map):
+    if not can_map:  # As on a kernel that does not know the advice.
+        monkeypatch.setattr("ppckpt.storage.local._MADV_POPULATE_READ", -1)
     job = Stamped(width=1500)
     job.save(job.checkpointer(tmp_path), 1)
     job.stamp(0)
@@ -65,6 +68,7 @@ def test_every_block_of_a_large_tensor_is_checked(tmp_path):
             job.checkpointer(tmp_path).restore()
         flip_bit(tmp_path / "step-1.pdopt", offset)
     assert job.held() == 0
+    assert job.checkpointer(tmp_path).restore().step == job.held() == 1
 
 
 @pytest.mark.parametrize("suffix", SUFFIXES)
