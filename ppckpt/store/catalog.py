@@ -1,6 +1,7 @@
 """Lists the checkpoints in a directory and puts them in order."""
 
 import contextlib
+import functools
 import logging
 import numbers
 import re
@@ -30,7 +31,7 @@ _NEWEST_NAMES = {"latest": 1, "model_final": 2}
 _EPOCH_NAME = re.compile(r"(?:.*epoch[-_]?)?(\d{1,18})")
 _STEP_NAME = re.compile(r".*(?:step|iter)[-_]?(\d{1,18})")
 
-ManifestCache = dict[str, tuple[object, Manifest]]
+ManifestCache = dict[str, tuple[object, "Listed"]]
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ class Listed:
     # How far the run had come, as well as another program's files tell. Empty if they do not.
     progress: tuple[float, ...] = ()
 
-    @property
+    @functools.cached_property
     def name(self) -> str:
         return self.prefix.name
 
@@ -81,12 +82,12 @@ def list_sets(
         for name in found
         # A name with a leading dot is a side file of macOS or a download tool.
         if name[:1] not in ("", ".") and not (journal and journal.staged.get(name) == [])
-        if (item := _describe(directory / name, name, listing, journal, cache))
+        if (item := _describe(directory, name, listing, journal, cache))
     ]
 
 
 def _describe(
-    prefix: Location,
+    directory: Location,
     name: str,
     listing: Mapping[str, Entry],
     journal: Journal | None,
@@ -97,7 +98,8 @@ def _describe(
     if cache is not None and entry and not pending and name in cache:
         version, known = cache[name]
         if version == entry.version:
-            return listed_from(prefix, known)
+            return known
+    prefix = directory / name
     try:
         manifest = read_manifest(prefix, journal) if entry or pending else None
     except CorruptCheckpointError as damage:
@@ -107,9 +109,10 @@ def _describe(
             return None  # Some other program's manifest.
         return Listed(prefix, entry.modified if entry else 0.0, damage=damage)
     if manifest:
+        listed = listed_from(prefix, manifest)
         if cache is not None and entry and not pending:
-            cache[name] = entry.version, manifest
-        return listed_from(prefix, manifest)
+            cache[name] = entry.version, listed
+        return listed
     if (
         entry
         and not entry.is_dir

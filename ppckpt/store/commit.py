@@ -48,6 +48,9 @@ class Change:
         found = catalog.list_sets(directory, self._listing, _manifest_cache(directory))
         self._others = [item.name for item in found if not item.manifest]
         self.checkpoints = catalog.commit_order(found)  # Ours, as they will be after the change.
+        cache = _manifest_cache(directory)
+        for gone in cache.keys() - {item.name for item in found}:
+            del cache[gone]
         self._staged: dict[str, list[str]] = {}
         self._obsolete: dict[str, list[str]] = {}
 

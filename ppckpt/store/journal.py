@@ -1,6 +1,6 @@
 """The redo journal. Writing it is the commit; until it is removed, it outranks the flat files."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 
 from ppckpt.errors import CorruptCheckpointError
 from ppckpt.formats.manifest import SAVE_ID, seal_json, unseal_json
@@ -23,7 +23,7 @@ def journal_file(directory: Location) -> Location:
 
 
 def dump_journal(journal: Journal) -> bytes:
-    return seal_json({"version": FORMAT_VERSION, **asdict(journal)})
+    return seal_json({"version": FORMAT_VERSION, **vars(journal)})
 
 
 def read_journal(directory: Location) -> Journal | None:
