@@ -2,12 +2,12 @@
 
 import logging
 
-from classifier.command_line import run
+from classifier.command_line import Config, run
 from classifier.data import build_loader
 from classifier.job import evaluate, load_trained_classifier
 
 
-def score(config):
+def score(config: Config) -> None:
     classifier = load_trained_classifier(config)
     for name, value in evaluate(classifier, build_loader(config, "Eval")).items():
         logging.getLogger("eval").info("%s: %s", name, value)

@@ -3,13 +3,13 @@
 import logging
 import os
 
-from classifier.command_line import run, setting
+from classifier.command_line import Config, run, setting
 from classifier.job import load_trained_classifier
 
 import ppckpt
 
 
-def export(config):
+def export(config: Config) -> None:
     directory = config["Global"].get("save_inference_dir")
     directory = str(directory or f"{setting(config, 'Global.save_model_dir')}/inference")
     if "://" in directory:

@@ -5,7 +5,7 @@ import logging
 import math
 import time
 
-from classifier.command_line import choose, run, setting
+from classifier.command_line import Config, choose, run, setting
 from classifier.data import build_loader
 from classifier.job import METRICS, build_classifier, evaluate
 
@@ -14,7 +14,7 @@ import ppckpt
 logger = logging.getLogger("train")
 
 
-def train(config):
+def train(config: Config) -> None:
     settings = config["Global"]
     epoch_num = setting(config, "Global.epoch_num", int)
     seed = setting(config, "Global.seed", int, 0)
@@ -33,7 +33,9 @@ def train(config):
         curves = ppckpt.VisualDLLog(visualdl_directory(settings), step=step)
         progress = Progress(step, epoch_num * len(sampler))
 
-        def save(names, finished_epoch, metrics=None):
+        def save(
+            names: str | list[str], finished_epoch: int, metrics: dict[str, float] | None = None
+        ) -> None:
             states = {"epoch": finished_epoch, "global_step": step, "best_model_dict": best}
             arguments = {"step": step, "metrics": metrics, "states": states}
             if settings.get("async_save"):
@@ -72,7 +74,7 @@ def train(config):
     logger.info("best metric: %s", best)
 
 
-def beats(score, best_score, mode):
+def beats(score: float, best_score: float | None, mode: str | None) -> bool:
     if math.isnan(score):
         return False
     if best_score is None or math.isnan(best_score):
@@ -80,21 +82,21 @@ def beats(score, best_score, mode):
     return score < best_score if mode == "min" else score > best_score
 
 
-def visualdl_directory(settings):
+def visualdl_directory(settings: Config) -> str | None:
     if not settings.get("use_visualdl"):
         return None
     return settings.get("visualdl_dir") or f"{settings['save_model_dir']}/vdl"
 
 
-def plot_save(curves, saved):
+def plot_save(curves: ppckpt.VisualDLLog, saved: ppckpt.Checkpoint) -> None:
     curves.add(saved.step, {"save/seconds": saved.save_seconds, "save/megabytes": saved.size / 1e6})
 
 
 class Progress:
-    def __init__(self, first_step, last_step):
+    def __init__(self, first_step: int, last_step: int) -> None:
         self.first_step, self.last_step, self.started = first_step, last_step, time.monotonic()
 
-    def eta(self, step):
+    def eta(self, step: int) -> datetime.timedelta:
         seconds_per_step = (time.monotonic() - self.started) / (step - self.first_step)
         return datetime.timedelta(seconds=round(seconds_per_step * max(self.last_step - step, 0)))
 

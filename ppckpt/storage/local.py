@@ -8,7 +8,7 @@ import os
 import shutil
 import stat
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 from ppckpt.errors import CheckpointError
 from ppckpt.storage.base import Entry, File, Lock, Span, Storage, Writable
@@ -67,7 +67,7 @@ class LocalFile(File):
             )
             yield None if failed else view
 
-    def __del__(self, close=os.close) -> None:  # type: ignore[no-untyped-def]
+    def __del__(self, close: Callable[[int], None] = os.close) -> None:  # `os` may go first.
         if self._fd >= 0:
             close(self._fd)
 

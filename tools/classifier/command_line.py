@@ -4,11 +4,15 @@ import argparse
 import logging
 import os
 import sys
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import ppckpt
 
+Config = dict[str, Any]
 
-def run(main):
+
+def run(main: Callable[[Config], None]) -> None:
     parser = argparse.ArgumentParser(description=sys.modules[main.__module__].__doc__)
     parser.add_argument("-c", "--config", required=True, help="a YAML file, as in configs/")
     parser.add_argument(
@@ -36,7 +40,9 @@ def run(main):
         sys.exit(2 if isinstance(error, ppckpt.ConfigError) else 1)
 
 
-def setting(config, dotted_key, kind=str, default=None):
+def setting(
+    config: Config, dotted_key: str, kind: Callable[[Any], Any] = str, default: Any = None
+) -> Any:
     """Return a value such as `Arch.class_num` as a `kind`. With no default, it must be there."""
     value = config
     for key in dotted_key.split("."):
@@ -50,13 +56,13 @@ def setting(config, dotted_key, kind=str, default=None):
         raise ppckpt.ConfigError(f"{dotted_key} is {value!r}; expected {expected}.") from None
 
 
-def list_of_ints(value):
+def list_of_ints(value: object) -> list[int]:
     if not isinstance(value, list):
         raise TypeError
     return [int(item) for item in value]
 
 
-def choose(options, config, dotted_key):
+def choose(options: Mapping[str, Any], config: Config, dotted_key: str) -> Any:
     """Return the option that the config names."""
     name = setting(config, dotted_key)
     if name not in options:

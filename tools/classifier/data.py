@@ -5,13 +5,14 @@ Augmentation draws only from `index.seed`, so it is the same after a resume and 
 
 import gzip
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from paddle.io import DataLoader, Dataset
 from PIL import Image
 
 import ppckpt
-from classifier.command_line import choose, list_of_ints, setting
+from classifier.command_line import Config, choose, list_of_ints, setting
 from classifier.label_list import read_label_list
 
 IMAGENET_MEAN = np.float32([0.485, 0.456, 0.406])
@@ -21,13 +22,13 @@ IMAGENET_STD = np.float32([0.229, 0.224, 0.225])
 class GreyImages(Dataset):
     """Small images in memory. For training, each is shifted by up to one pixel."""
 
-    def __init__(self, images, labels, white, training):
+    def __init__(self, images: np.ndarray, labels: np.ndarray, white: int, training: bool) -> None:
         self.images, self.labels, self.white, self.training = images, labels, white, training
 
-    def __len__(self):
+    def __len__(self) -> int:
         return len(self.labels)
 
-    def __getitem__(self, index):
+    def __getitem__(self, index: Any) -> tuple[np.ndarray, np.ndarray]:
         image = self.images[index].astype("float32") / self.white
         if self.training:
             top, left = np.random.default_rng(index.seed).binomial(2, 0.5, size=2)
@@ -39,14 +40,16 @@ class GreyImages(Dataset):
 class ImageFiles(Dataset):
     """Photographs: a random crop and flip for training, the centre for evaluation."""
 
-    def __init__(self, samples, image_shape, training):
+    def __init__(
+        self, samples: list[tuple[Path, int]], image_shape: list[int], training: bool
+    ) -> None:
         self.samples, self.training = samples, training
         self.channels, self.height, self.width = image_shape
 
-    def __len__(self):
+    def __len__(self) -> int:
         return len(self.samples)
 
-    def __getitem__(self, index):
+    def __getitem__(self, index: Any) -> tuple[np.ndarray, np.ndarray]:
         path, label = self.samples[index]
         share, across, down, flip = 0.875, 0.5, 0.5, False
         if self.training:
@@ -68,7 +71,7 @@ class ImageFiles(Dataset):
         return pixels.transpose(2, 0, 1), np.int64([label])
 
 
-def digits(config, section, training):
+def digits(config: Config, section: str, training: bool) -> Dataset:
     """Every fifth image is held out. With fewer than 10 classes, a digit's is its remainder."""
     rows = np.loadtxt(Path(__file__).parent / "digits/digits.csv.gz", "uint8", delimiter=",")
     rows = rows[(np.arange(len(rows)) % 5 != 0) == training]
@@ -76,8 +79,8 @@ def digits(config, section, training):
     return GreyImages(rows[:, :64].reshape(-1, 8, 8), labels, 16, training)
 
 
-def fashion_mnist(config, section, training):
-    def read(name, header_size):
+def fashion_mnist(config: Config, section: str, training: bool) -> Dataset:
+    def read(name: str, header_size: int) -> np.ndarray:
         path = Path(setting(config, f"{section}.root"), f"{'train' if training else 't10k'}-{name}")
         if not path.is_file():
             raise ppckpt.ConfigError(f"There is no {path}. Set {section}.root to its folder.")
@@ -87,7 +90,7 @@ def fashion_mnist(config, section, training):
     return GreyImages(images, read("labels-idx1-ubyte.gz", 8), 255, training)
 
 
-def label_list(config, section, training):
+def label_list(config: Config, section: str, training: bool) -> Dataset:
     samples = read_label_list(
         setting(config, f"{section}.cls_label_path"),
         setting(config, f"{section}.image_root"),
@@ -100,7 +103,7 @@ def label_list(config, section, training):
 DATASETS = {"Digits": digits, "FashionMNIST": fashion_mnist, "ImageNetDataset": label_list}
 
 
-def build_loader(config, split):
+def build_loader(config: Config, split: str) -> DataLoader:
     """Return the loader for "Train" or for "Eval"."""
     section, training = f"DataLoader.{split}", split == "Train"
     build_dataset = choose(DATASETS, config, f"{section}.dataset.name")

@@ -5,7 +5,7 @@ import paddle
 from paddle import distributed
 
 import ppckpt
-from classifier.command_line import choose, setting
+from classifier.command_line import Config, choose, setting
 from classifier.dygraph import DygraphClassifier
 from classifier.partial_fc import PartialFCClassifier
 from classifier.static import StaticClassifier
@@ -15,10 +15,11 @@ MODES = {
     "dygraph": DygraphClassifier,
     "partial_fc": PartialFCClassifier,
 }
+Classifier = StaticClassifier | DygraphClassifier
 METRICS = ("acc", "loss")
 
 
-def build_classifier(config):
+def build_classifier(config: Config) -> Classifier:
     """Return an object with `model`, `optimizer`, `scheduler` and `shards` for ppckpt to save."""
     if distributed.get_world_size() > 1:
         distributed.init_parallel_env()
@@ -26,7 +27,7 @@ def build_classifier(config):
     return choose(MODES, config, "Global.mode")(config)
 
 
-def load_trained_classifier(config):
+def load_trained_classifier(config: Config) -> Classifier:
     """Load `checkpoints`, or else `pretrained_model`, or else the run's best. Any gap is fatal."""
     classifier = build_classifier(config)
     settings = {
@@ -40,7 +41,7 @@ def load_trained_classifier(config):
     return classifier
 
 
-def evaluate(classifier, loader):
+def evaluate(classifier: Classifier, loader: paddle.io.DataLoader) -> dict[str, float]:
     hits, losses = [], []
     for images, labels in loader:
         logits, labels = classifier.predict(images), np.array(labels).ravel()

@@ -10,7 +10,9 @@ import ppckpt
 _LINE = re.compile(r'"?(?P<image>.+?)"?\s*[\s,;]\s*"?(?P<label>\d{1,9})"?')
 
 
-def read_label_list(path, image_root, class_num):
+def read_label_list(
+    path: str | Path, image_root: str | Path, class_num: int
+) -> list[tuple[Path, int]]:
     """Return (image path, label) pairs. Every line is checked now, not hours into the run."""
     path, image_root = Path(path).expanduser(), Path(image_root).expanduser()
     samples = []
@@ -36,7 +38,7 @@ def read_label_list(path, image_root, class_num):
     return samples
 
 
-def _read_text(path):
+def _read_text(path: Path) -> str:
     try:
         data = path.read_bytes()
         return data.decode(json.detect_encoding(data))  # UTF-8, -16 or -32, with or without a BOM.

@@ -2,10 +2,12 @@
 
 import paddle
 
-from classifier.command_line import list_of_ints, setting
+from classifier.command_line import Config, list_of_ints, setting
 
 
-def build_optimizer(config, parameters=None):
+def build_optimizer(
+    config: Config, parameters: list[paddle.Tensor] | None = None
+) -> tuple[paddle.optimizer.Optimizer, paddle.optimizer.lr.LRScheduler]:
     """Return the optimizer and its scheduler.
 
     The scheduler counts epochs, not steps, so it keeps its meaning on another number of ranks.

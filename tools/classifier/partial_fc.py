@@ -5,14 +5,14 @@ import paddle
 from paddle import distributed, nn
 
 import ppckpt
-from classifier.command_line import list_of_ints, setting
+from classifier.command_line import Config, list_of_ints, setting
 from classifier.dygraph import DygraphClassifier, data_parallel
 from classifier.networks import build_network
 from classifier.optimizer import build_optimizer
 
 
 class ArcFaceNetwork(nn.Layer):
-    def __init__(self, config, classes):
+    def __init__(self, config: Config, classes: range) -> None:
         super().__init__()
         size = setting(config, "PartialFC.embedding_size", int)
         self.scale = setting(config, "PartialFC.scale", float)
@@ -22,15 +22,15 @@ class ArcFaceNetwork(nn.Layer):
         centres = nn.initializer.Assign(random.standard_normal((size, len(classes)), "float32"))
         self.centres = self.create_parameter([size, len(classes)], default_initializer=centres)
 
-    def cosines(self, embeddings):
+    def cosines(self, embeddings: paddle.Tensor) -> paddle.Tensor:
         return nn.functional.normalize(embeddings) @ nn.functional.normalize(self.centres, axis=0)
 
-    def forward(self, images):
+    def forward(self, images: paddle.Tensor) -> paddle.Tensor:
         return self.scale * self.cosines(self.backbone(images))
 
 
 class PartialFCClassifier(DygraphClassifier):
-    def __init__(self, config):
+    def __init__(self, config: Config) -> None:
         self._rank, self._ranks = distributed.get_rank(), distributed.get_world_size()
         class_num = setting(config, "Arch.class_num", int)
         if class_num < self._ranks:
@@ -45,7 +45,7 @@ class PartialFCClassifier(DygraphClassifier):
         # This line is all that ppckpt needs to resume on any number of ranks.
         self.shards = {"centres": ppckpt.Shard(axis=1, offset=first, global_size=class_num)}
 
-    def train_step(self, images, labels):
+    def train_step(self, images: paddle.Tensor, labels: paddle.Tensor) -> float:
         self.model.train()
         own_embeddings = self._parallel(images)
         embeddings = gathered(own_embeddings.detach())
@@ -67,7 +67,7 @@ class PartialFCClassifier(DygraphClassifier):
         self.optimizer.clear_grad()
         return loss.item()
 
-    def predict(self, images):
+    def predict(self, images: paddle.Tensor) -> np.ndarray:
         own_logits, all_logits = super().predict(images), []
         if self._ranks == 1:
             return own_logits
@@ -75,7 +75,7 @@ class PartialFCClassifier(DygraphClassifier):
         return np.concatenate(all_logits, axis=1)
 
 
-def gathered(tensor):
+def gathered(tensor: paddle.Tensor) -> paddle.Tensor:
     if distributed.get_world_size() == 1:
         return tensor
     parts = []
@@ -83,7 +83,7 @@ def gathered(tensor):
     return paddle.concat(parts)
 
 
-def summed(tensor):
+def summed(tensor: paddle.Tensor) -> paddle.Tensor:
     if distributed.get_world_size() > 1:
         distributed.all_reduce(tensor)
     return tensor

@@ -1,9 +1,10 @@
 """Training and prediction with static Programs."""
 
+import numpy as np
 import paddle
 
 import ppckpt
-from classifier.command_line import list_of_ints, setting
+from classifier.command_line import Config, list_of_ints, setting
 from classifier.networks import build_network
 from classifier.optimizer import build_optimizer
 
@@ -11,7 +12,7 @@ from classifier.optimizer import build_optimizer
 class StaticClassifier:
     shards = None
 
-    def __init__(self, config):
+    def __init__(self, config: Config) -> None:
         if paddle.distributed.get_world_size() > 1:
             raise ppckpt.ConfigError("For several ranks, set Global.mode to dygraph.")
         paddle.enable_static()
@@ -37,14 +38,14 @@ class StaticClassifier:
         self._executor = paddle.static.Executor()
         self._executor.run(startup)
 
-    def train_step(self, images, labels):
+    def train_step(self, images: paddle.Tensor, labels: paddle.Tensor) -> float:
         feed = {"image": images, "label": labels}
         return self._executor.run(self.model, feed, [self._loss])[0].item()
 
-    def predict(self, images):
+    def predict(self, images: paddle.Tensor) -> np.ndarray:
         return self._executor.run(self.inference_model, {"image": images}, [self._logits])[0]
 
-    def export(self, prefix):
+    def export(self, prefix: str) -> None:
         paddle.static.save_inference_model(
             prefix, [self._image], [self._logits], self._executor, program=self.inference_model
         )
