@@ -7,6 +7,7 @@ every plain attribute is recorded too.
 import copy
 import math
 import numbers
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -112,7 +113,7 @@ def edits(scheduler: Any, saved: Description) -> list[str]:
 def restore(scheduler: Any, saved: Description) -> None:
     """Take the saved settings and position."""
     if "state" in saved:
-        scheduler.set_state_dict(saved["state"])
+        _set_state(scheduler, saved["state"])
     vars(scheduler).update({k: v for k, v in saved["attributes"].items() if k in vars(scheduler)})
     for name, inner in _inner(scheduler):
         restore(inner, saved["inner"][name])
@@ -169,8 +170,15 @@ def rate_at(scheduler: Any, state: dict[str, Any]) -> float | None:
 
 
 def restore_bare(scheduler: Any, state: dict[str, Any]) -> None:
-    scheduler.set_state_dict(state)
+    _set_state(scheduler, state)
     _find_restart(scheduler)
+
+
+def _set_state(scheduler: Any, state: dict[str, Any]) -> None:
+    with warnings.catch_warnings():
+        # LinearWarmup says this of its own state.
+        warnings.filterwarnings("ignore", "There are some unused values in state_dict")
+        scheduler.set_state_dict(state)
 
 
 def _find_restart(scheduler: Any) -> None:

@@ -55,6 +55,7 @@ def test_every_scheduler_of_paddle_is_covered():
     assert set(lr.__all__) - {"LRScheduler"} == set(SCHEDULERS)
 
 
+@pytest.mark.filterwarnings("error:There are some unused values")
 @pytest.mark.parametrize("name", SCHEDULERS)
 @pytest.mark.parametrize(
     ("mode", "writer"), [("dygraph", "ppckpt"), ("static", "ppckpt"), ("dygraph", "paddle")]
