@@ -223,7 +223,24 @@ def newest_first(directory: Location) -> list[Listed]:
             f"{directory} holds several checkpoints, and nothing says which is the newest: "
             f"{some_of(sorted(item.name for item in rivals), 12)}. Give the path of one."
         )
+    if found and found[-1].manifest:
+        _warn_of_unplaced(found)
     return found[::-1]
+
+
+def _warn_of_unplaced(found: list[Listed]) -> None:
+    """A set without a manifest ranks below all of ours, which is wrong if it merely lost it."""
+    newest = found[-1]
+    ahead = [
+        item.name for item in found if not item.manifest and (item.step or 0) > (newest.step or 0)
+    ]
+    if ahead:
+        logger.warning(
+            "Taking %s as the newest, though %s is at a later step: without a manifest, it has no "
+            "place in the commit order. To use it, give its path.",
+            newest.prefix,
+            some_of(ahead),
+        )
 
 
 def _has_a_place(item: Listed) -> bool:

@@ -94,6 +94,13 @@ def test_a_missing_member_is_damage(tmp_path, job, suffix):
     assert job.checkpointer(tmp_path).restore().step == 1
 
 
+def test_a_later_set_that_lost_its_manifest_is_not_passed_over_silently(tmp_path, job, caplog):
+    (tmp_path / "step-2.manifest.json").unlink()
+    assert job.checkpointer(tmp_path).restore().step == 1
+    assert "step-2 is at a later step" in caplog.text
+    assert job.checkpointer(tmp_path).restore(tmp_path / "step-2").step == job.held() == 2
+
+
 def test_a_run_that_lost_its_weights_is_not_started_afresh(tmp_path, job):
     for file in [*tmp_path.glob("*.pdparams"), *tmp_path.glob("*.json")]:
         file.unlink()
