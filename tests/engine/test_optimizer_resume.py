@@ -1,4 +1,5 @@
 import copy
+import os
 
 import numpy as np
 import paddle
@@ -56,6 +57,8 @@ def assert_resumes_exactly(directory, mode, optimizer, **second):
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_every_optimizer_resumes_exactly_under_shifted_names(tmp_path, mode, name):
+    if (mode, name, os.environ.get("FLAGS_enable_pir_api")) == ("static", "ASGD", "0"):
+        pytest.skip("Paddle cannot build ASGD under the legacy IR")
     assert_resumes_exactly(tmp_path, mode, named(name))
 
 
