@@ -1,6 +1,7 @@
 """Repairs and prunes a run directory that no job is writing to."""
 
 import contextlib
+import errno
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -63,8 +64,28 @@ def prune(
         change = commit.Change(directory)
         outcome = _pruned(change, keep, progress)
         ownership.check()
-        change.commit()
+        _commit_making_room(change, outcome[0])
         return outcome
+
+
+def _commit_making_room(change: commit.Change, doomed: list[Listed]) -> None:
+    """A full disk has no room for the journal, so doomed sets give up their data first.
+
+    Their manifests stay until the commit, so after a crash the next prune still finds them.
+    """
+    storage = change.directory.storage
+    for item in doomed:
+        try:
+            return change.commit()
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+        storage.remove((item.prefix + names.WEIGHTS).path)
+        storage.sync_dir(change.directory.path)
+        for suffix in item.manifest.members if item.manifest else ():
+            storage.remove((item.prefix + suffix).path)
+        storage.sync_dir(change.directory.path)
+    change.commit()
 
 
 def _pruned(

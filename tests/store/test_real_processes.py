@@ -135,3 +135,16 @@ def test_a_full_disk_at_any_point_leaves_the_previous_checkpoint_whole(small_dis
                 outcomes.add("refused")
             assert (stamps(run), sorted(run.rglob("*"))) == ({"latest": current}, before)
     assert outcomes == {"saved", "refused"}
+
+
+@pytest.mark.parametrize("free_pages", [0, 1, 2, 3])
+def test_prune_frees_a_disk_that_has_no_space_left(small_disk, free_pages):
+    job, run = Stamped(width=100), small_disk / "run"
+    with job.checkpointer(run) as checkpointer:
+        for step in (1, 2, 3):
+            job.save(checkpointer, step)
+    (small_disk / "filler").write_bytes(bytes(shutil.disk_usage(run).free - free_pages * 4096))
+    subprocess.run([sys.executable, "-m", "ppckpt", "prune", run, "--keep-last", "1"], check=True)
+    assert stamps(run) == {"step-3": 3}
+    assert {path.name.split(".")[0] for path in run.iterdir()} == {"", "checkpoint", "step-3"}
+    assert (run / "checkpoint").read_text().split() == ["model_checkpoint_path:step-3"]
