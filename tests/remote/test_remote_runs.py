@@ -8,6 +8,7 @@ from ranks_launcher import launch
 from remote.s3_server import key_of
 from rigs import MODES, Rig, assert_same
 from store.stamped import stamp_of, stamps
+from training import trainer_runs
 
 import ppckpt
 from ppckpt.storage import locate
@@ -97,3 +98,15 @@ def test_real_ranks_save_and_resume_shards(s3, tmp_path):
     run("convert", s3, tmp_path / "joined.pdparams")
     for path in (s3, tmp_path / "copy", tmp_path / "joined.pdparams"):
         assert_same(ppckpt.open_checkpoint(path).weights(), whole)
+
+
+def test_the_trainer_is_killed_and_goes_on_exactly(s3, tmp_path):
+    settings = ["Global.save_batch_step=5", "Global.async_save=true"]
+    with trainer_runs.start("train", "resnet_static", s3, *settings) as first:
+        trainer_runs.read_until_step(first, 17)
+        first.kill()
+    output = trainer_runs.run("train", "resnet_static", s3, *settings)
+    assert trainer_runs.steps_in(output)[0] > 10
+    run("cp", s3, tmp_path / "copy")
+    trainer_runs.run("train", "resnet_static", tmp_path / "unbroken")
+    trainer_runs.assert_same_run(tmp_path / "copy", tmp_path / "unbroken")
