@@ -83,7 +83,7 @@ def initialise(
             raise ConfigError("Global.auto_resume needs Global.save_model_dir. Name the run there.")
         result = resume.resume_run(job, directory, options)
     if result is None and settings.pretrained_model:
-        load_configured(model, settings, shards)
+        load_configured(model, settings, job.model_shards())
     if job.ranks.rank == 0 and result:
         _remark_on_resume(settings, result, trains)
     elif job.ranks.rank == 0 and (trains or not settings.pretrained_model):

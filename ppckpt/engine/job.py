@@ -43,6 +43,14 @@ class Job:
         self.ranks = ranks
         self.voters = ranks  # Those who agree on a resume.
 
+    def model_shards(self) -> dict[str, Shard]:
+        """The shards, without those of the Layers among the extras."""
+        layers = tuple(f"{name}." for name, extra in self.extras.items() if is_layer(extra))
+        own = model_state(self.model).weights if layers else {}
+        return {
+            k: shard for k, shard in self.shards.items() if k in own or not k.startswith(layers)
+        }
+
 
 class JobState:
     """A job's tensors at this moment, under keys that do not depend on generated names."""

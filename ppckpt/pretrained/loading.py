@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from ppckpt.errors import ConfigError, CorruptCheckpointError, MismatchError
 from ppckpt.formats.contents import Contents
+from ppckpt.naming import without_rank
 from ppckpt.pretrained.planning import Plan, plan
 from ppckpt.pretrained.report import LoadReport, gaps, summarize
 from ppckpt.pretrained.request import Pattern, Request, one_or_several, requests
@@ -72,6 +73,9 @@ def load_pretrained(
     state = model_state(model)
     target = _target(model, state, shards or {})
     plans = [_read(request, target, one_or_several(allow)) for request in asked]
+    on_other_ranks = {without_rank(key) for key in shards or () if key not in state.weights}
+    for found in (each.match for each in plans):
+        found.unexpected = [k for k in found.unexpected if without_rank(k) not in on_other_ranks]
     report = summarize(plans, target)
     idle = _idle_patterns(asked[0], plans)
     report.notes += idle
@@ -110,10 +114,13 @@ def load_configured(
 
 
 def _target(model: Any, state: ModelState, shards: Mapping[str, Shard]) -> Target:
+    from ppckpt.runtime import ranks
     from ppckpt.runtime.layer_kinds import layer_kinds
 
     for key, shard in shards.items():
-        if key not in state.weights or not isinstance(shard, Shard):
+        # Among several ranks, one with an empty shard may have no tensor for it.
+        is_known = key in state.weights or ranks.current().world_size > 1
+        if not (is_known and isinstance(shard, Shard)):
             raise ConfigError(f"shards must map the model's keys to a Shard, but has {key!r}.")
     kinds = layer_kinds(model, state.weights)
     weights = {

@@ -240,6 +240,15 @@ def test_other_peoples_shards_load_onto_any_number_of_ranks(tmp_path, counts):
         np.testing.assert_array_equal(reid.weight, weight.T[offset : offset + count])
 
 
+def test_a_sharded_head_among_the_extras_does_not_stop_pretrained_weights(source, path):
+    model, others = Net(), {"extras": {"fc": nn.Linear(2, 3)}}
+    config = {"pretrained_model": str(path), "pretrained_strict": True}
+    with pytest.raises(ConfigError, match="cf.weight"):
+        ppckpt.init_model(config, model, shards={"cf.weight": Shard(1, 0, 3)}, **others)
+    ppckpt.init_model(config, model, shards={"fc.weight": Shard(1, 0, 3)}, **others)
+    assert_same(values(model), values(source))
+
+
 def test_global_sets_ignore_rename_into_and_strict(source, tmp_path):
     path = saved({f"old_{key}": value for key, value in values(source).items()}, tmp_path / "w")
     model = holding(a=Net(5), b=Net(5))

@@ -139,6 +139,15 @@ def resume_and_save_again(directory):
         )
 
 
+def fine_tune(directory):
+    for mode in ("dygraph", "static"):
+        job = Job(mode)
+        config = {"pretrained_model": directory / mode / "step-3", "pretrained_strict": True}
+        assert ppckpt.init_model(config, job.model, job.optimizer, shards=job.shards) == {}
+        for tensor, expected in list(job.tensors(3))[::3]:  # The weights, without their moments.
+            assert np.array_equal(np.array(tensor), expected)
+
+
 def each_rank_gets_its_own_state(directory):
     job = Job("dygraph")
     random.seed(99)

@@ -38,7 +38,7 @@ def assert_whole(path, step):
 
 
 def test_shards_go_from_any_number_of_ranks_to_any_other(tmp_path):
-    run(3, tmp_path, "save", "each_rank_gets_its_own_state", "resume_and_save_again")
+    run(3, tmp_path, "save", "fine_tune", "each_rank_gets_its_own_state", "resume_and_save_again")
     for mode in ("dygraph", "static"):
         found = [checkpoint.name for checkpoint in ppckpt.list_checkpoints(tmp_path / mode)]
         assert found == ["step-2", "step-3", "latest"]
