@@ -74,10 +74,11 @@ class Change:
         self.checkpoints = [*(item for item in self.checkpoints if item.name != name), added]
         return added
 
-    def prune(self, keep: Keep) -> list[Listed]:
+    def prune(self, keep: Keep, damaged: Sequence[Manifest] = ()) -> list[Listed]:
         """Delete what `keep` does not keep."""
-        # A set that a resume fell back past must not take the place of a sound one.
-        counted = [item for item in self.checkpoints if item.manifest not in known_damaged]
+        # Neither these nor a set that a resume fell back past may take the place of a sound one.
+        unsound = [*damaged, *known_damaged]
+        counted = [item for item in self.checkpoints if item.manifest not in unsound]
         doomed = [
             item
             for item in expired(counted, keep)

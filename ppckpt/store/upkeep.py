@@ -99,12 +99,8 @@ def _pruned(
         )
     damaged = _damaged_survivors(change.checkpoints, keep, progress)
     manifests = [finding.listed.manifest for finding in damaged if finding.listed.manifest]
-    commit.known_damaged.extend(manifests)
-    try:
-        return change.prune(keep), change.checkpoints, damaged
-    finally:
-        for manifest in manifests:
-            commit.known_damaged.remove(manifest)
+    doomed = change.prune(keep, manifests)
+    return doomed, change.checkpoints, damaged
 
 
 def _damaged_survivors(checkpoints: list[Listed], keep: Keep, progress: Progress) -> list[Finding]:
