@@ -330,14 +330,18 @@ def pieces_of(box: Box, values: int) -> Iterator[tuple[Box, Any]]:
         yield part, _index(tuple((a - at, b - at) for (a, b), (at, _) in zip(part, box)))
 
 
-def verify(tensors: Iterable[Tensor]) -> None:
-    """Check every byte that these tensors would read. After this, copying them cannot fail."""
-    tensors = list(tensors)
+def spans_by_file(tensors: Iterable[Tensor]) -> dict[File, list[Span]]:
     spans: dict[File, list[Span]] = {}
     for tensor in tensors:
         for file, span in tensor.spans():
             spans.setdefault(file, []).append(span)
-    for file, needed in spans.items():
+    return spans
+
+
+def verify(tensors: Iterable[Tensor]) -> None:
+    """Check every byte that these tensors would read. After this, copying them cannot fail."""
+    tensors = list(tensors)
+    for file, needed in spans_by_file(tensors).items():
         file.prepare(needed)
     for tensor in tensors:
         tensor.rehearse()

@@ -103,7 +103,7 @@ class PfcCheckpointer:
         from ppckpt.runtime import ranks
 
         directory, group = locate(self.save_dir), ranks.current()
-        prefix = (names.split_suffix(basename) or (basename,))[0]
+        prefix = names.without_suffix(basename)
         location = _fastreid_names.located(directory / names.checked_name(prefix))
         with _calls.missing_as_value_error():
             open_checkpoint(location)

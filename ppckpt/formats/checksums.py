@@ -7,6 +7,7 @@ import xxhash
 
 from ppckpt.parallel import run_jobs
 from ppckpt.storage import File, Span, Writable
+from ppckpt.storage.base import blocks_in
 
 BLOCK_BYTES = 1 << 20
 DIGEST_CHARS = 16
@@ -77,11 +78,9 @@ class CheckedFile(File):
         self._file.read_into(offset, buffer)
 
     def prepare(self, spans: Iterable[Span]) -> None:
-        needed: set[int] = set()
-        for start, stop in spans if self._unchecked else ():
-            if start < stop:
-                needed.update(range(start // self._block_bytes, -(-stop // self._block_bytes)))
-        blocks = sorted(needed & self._unchecked)
+        if not self._unchecked:
+            return
+        blocks = sorted(blocks_in(spans, self._block_bytes) & self._unchecked)
         if not blocks:
             return
         self._file.prepare(self._span(block) for block in blocks)

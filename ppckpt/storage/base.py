@@ -14,6 +14,15 @@ from ppckpt.errors import CorruptCheckpointError
 Span = tuple[int, int]  # Bytes from start to stop.
 
 
+def blocks_in(spans: Iterable[Span], block_bytes: int) -> set[int]:
+    """The numbers of the blocks that these spans touch."""
+    blocks: set[int] = set()
+    for start, stop in spans:
+        if start < stop:
+            blocks.update(range(start // block_bytes, -(-stop // block_bytes)))
+    return blocks
+
+
 class Entry(NamedTuple):
     is_dir: bool
     size: int

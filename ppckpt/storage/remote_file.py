@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from ppckpt.errors import CheckpointError, ReplacedError
 from ppckpt.parallel import run_jobs
-from ppckpt.storage.base import File, Span
+from ppckpt.storage.base import File, Span, blocks_in
 from ppckpt.storage.remote_objects import ChangedError, Objects
 
 # Opening fetches the tail, which is all of a manifest, and the index of one of our pickles.
@@ -52,10 +52,8 @@ class RemoteFile(File):
             buffer[in_body:] = memoryview(self._tail)[start : stop - self._body_size]
 
     def prepare(self, spans: Iterable[Span]) -> None:
-        needed: set[int] = set()
-        for start, stop in spans:
-            if start < (stop := min(stop, self._body_size)):
-                needed.update(range(start // _BLOCK_BYTES, -(-stop // _BLOCK_BYTES)))
+        in_body = ((start, min(stop, self._body_size)) for start, stop in spans)
+        needed = blocks_in(in_body, _BLOCK_BYTES)
         if needed <= self._present:
             return
         with self._downloading:

@@ -14,6 +14,7 @@ import time
 from typing import Any, NamedTuple
 
 from ppckpt.storage.base import Lock, LockHeldError
+from ppckpt.storage.processes import is_running
 from ppckpt.storage.remote_objects import Objects
 
 BEAT_SECONDS = 2.0
@@ -95,7 +96,7 @@ class Lease(Lock):
         if any(holder.get(name) != self._holder[name] for name in ("host", "pid_space")):
             return False
         # A process takes a lock only once, so its own id is from a release that failed.
-        return pid == os.getpid() or not _is_running(pid)
+        return pid == os.getpid() or not is_running(pid)
 
     def _beat(self) -> None:
         with contextlib.suppress(LockHeldError):
@@ -139,15 +140,3 @@ def _pid_space() -> str:
             return f"{boot.read().strip()} {os.readlink('/proc/self/ns/pid')}"
     except OSError:
         return ""
-
-
-def _is_running(pid: int) -> bool:
-    with contextlib.suppress(OSError), open(f"/proc/{pid}/stat", "rb") as status:
-        return status.read().rpartition(b")")[2].split()[0] != b"Z"
-    try:
-        os.kill(pid, 0)
-    except ProcessLookupError:
-        return False
-    except PermissionError:
-        pass
-    return True

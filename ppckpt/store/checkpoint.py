@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
-from ppckpt.errors import CheckpointError, CorruptCheckpointError, ReplacedError
+from ppckpt.errors import CheckpointError, CorruptCheckpointError, ReplacedError, SaveError
 from ppckpt.formats.contents import Contents
 from ppckpt.storage import Location, locate
 from ppckpt.store.catalog import Listed, describe_foreign, listed_from
@@ -93,6 +93,17 @@ def readable(path: str | Location) -> Iterator[None]:
         yield
     except OSError as error:
         raise CheckpointError(f"{path} cannot be read: {error}. Check the path.") from error
+
+
+@contextlib.contextmanager
+def writing(target: Location) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise SaveError(
+            f"{target} cannot be written to: {error}. Check the path, its permissions and the "
+            "free space."
+        ) from error
 
 
 def reading(contents: Contents) -> contextlib.AbstractContextManager[None]:

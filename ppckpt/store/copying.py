@@ -15,8 +15,8 @@ from ppckpt.formats.contents import Contents
 from ppckpt.formats.manifest import Manifest
 from ppckpt.storage import File, Location, locate
 from ppckpt.store import catalog, commit, lookup, names
-from ppckpt.store.checkpoint import readable
-from ppckpt.store.exporting import SAFETENSORS, same_place, writing
+from ppckpt.store.checkpoint import readable, writing
+from ppckpt.store.exporting import SAFETENSORS, same_place
 from ppckpt.store.journal import read_journal
 from ppckpt.store.ownership import Ownership
 from ppckpt.store.progress import Progress, silent
@@ -58,7 +58,7 @@ class Copier:
         if not into and target.name.endswith(SAFETENSORS):
             raise ConfigError(f"cp keeps the format. To write {target}, use ppckpt convert.")
         directory = target if into else target.parent
-        name = found.name if into else (names.split_suffix(target.name) or (target.name,))[0]
+        name = found.name if into else names.without_suffix(target.name)
         _refuse_input(found, directory / names.checked_name(name))
         with self._batch(directory) as batch:
             batch.stage(found, name)

@@ -4,7 +4,7 @@ import contextlib
 import logging
 from collections.abc import Iterable, Iterator
 
-from ppckpt.errors import ConfigError, SaveError
+from ppckpt.errors import ConfigError
 from ppckpt.formats.contents import Contents, Weights
 from ppckpt.formats.paddle_pickle import state_dict_layout
 from ppckpt.formats.pickles.encoder import encode
@@ -12,6 +12,7 @@ from ppckpt.formats.pickles.indexed import write_indexed
 from ppckpt.formats.sources.safetensors import write_safetensors
 from ppckpt.storage import Location, Writable, locate
 from ppckpt.store import names
+from ppckpt.store.checkpoint import writing
 from ppckpt.store.commit import new_run_id
 from ppckpt.store.progress import CountedOutput, Progress, silent, verify_in_steps
 from ppckpt.store.sets import CheckpointSet
@@ -20,17 +21,6 @@ logger = logging.getLogger("ppckpt")
 
 SAFETENSORS = ".safetensors"
 _FORMAT_TAGS = {"paddle": "paddle", "torch": "pt"}
-
-
-@contextlib.contextmanager
-def writing(target: Location) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise SaveError(
-            f"{target} cannot be written to: {error}. Check the path, its permissions and the "
-            "free space."
-        ) from error
 
 
 def same_place(one: Location, other: Location) -> bool:

@@ -161,9 +161,9 @@ def _not_found(location: Location, is_dir: bool) -> CheckpointNotFoundError:
     while not folder.is_dir() and folder.parent != folder and "/" in folder.parent.path:
         folder = folder.parent
     files = [name for name in folder.list_dir() if not name.startswith(".")]
-    there = sorted({(names.split_suffix(name) or (name,))[0] for name in files})
+    there = sorted({names.without_suffix(name) for name in files})
     wanted = location.path.removeprefix(folder.path).strip("/").partition("/")[0]
-    close = difflib.get_close_matches((names.split_suffix(wanted) or (wanted,))[0], there, 1)
+    close = difflib.get_close_matches(names.without_suffix(wanted), there, 1)
     message = f"There is no checkpoint {'in' if is_dir else 'at'} {location}. "
     message += f"{folder} holds: {some_of(there, 12)}." if there else f"{folder} holds nothing."
     if wanted in there and folder == location.parent:

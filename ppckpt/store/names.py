@@ -42,6 +42,12 @@ def split_suffix(file_name: str) -> tuple[str, str] | None:
     return (name, suffix) if name and is_suffix(suffix) else None
 
 
+def without_suffix(file_name: str) -> str:
+    """The checkpoint's name, be this one of its files or the name already."""
+    split = split_suffix(file_name)
+    return split[0] if split else file_name
+
+
 def is_suffix(suffix: str) -> bool:
     return suffix == MANIFEST or MEMBER_SUFFIX.fullmatch(suffix) is not None
 

@@ -10,7 +10,9 @@ from dataclasses import dataclass, field
 
 from ppckpt.errors import SaveError
 from ppckpt.storage import Location, Lock, LockHeldError
+from ppckpt.storage.processes import ancestors
 from ppckpt.store import names
+from ppckpt.store.checkpoint import writing
 
 WRITER_LOCK = "writer.lock"
 # Held between saves by jobs that save through plain functions, and so never say that they are done.
@@ -81,7 +83,7 @@ class Ownership:
                 return _Share(self._work / CLAIM_LOCK)
             except LockHeldError as error:
                 # A script that saves first weights and then starts training is one job.
-                if error.host == socket.gethostname() and error.pid in set(_ancestors()):
+                if error.host == socket.gethostname() and error.pid in set(ancestors()):
                     return None
                 raise
 
@@ -103,25 +105,10 @@ class Ownership:
     @contextlib.contextmanager
     def _alone(self) -> Iterator[None]:
         try:
-            yield
+            with writing(self.directory):
+                yield
         except LockHeldError as error:
             raise SaveError(
                 f"Another job is writing to {self.directory} ({error}). Stop that job, or give "
                 "this one its own directory."
             ) from None
-        except OSError as error:
-            raise SaveError(
-                f"{self.directory} cannot be written to: {error}. Check the path, its "
-                "permissions and the free space."
-            ) from error
-
-
-def _ancestors() -> Iterator[int]:
-    pid = os.getppid()
-    while pid > 1:
-        yield pid
-        try:
-            with open(f"/proc/{pid}/stat", "rb") as status:
-                pid = int(status.read().rpartition(b")")[2].split()[1])
-        except OSError:
-            return

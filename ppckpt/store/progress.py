@@ -4,8 +4,8 @@ import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 
-from ppckpt.storage import File, Span, Writable
-from ppckpt.tensors import Tensor, verify
+from ppckpt.storage import Span, Writable
+from ppckpt.tensors import Tensor, spans_by_file, verify
 
 Advance = Callable[[int], object]
 # Takes a label and a number of bytes.
@@ -31,10 +31,7 @@ class CountedOutput:
 def verify_in_steps(tensors: Iterable[Tensor], label: str, progress: Progress) -> None:
     """`verify`, with progress even inside one large tensor."""
     tensors = list(tensors)
-    spans: dict[File, list[Span]] = {}
-    for tensor in tensors:
-        for file, span in tensor.spans():
-            spans.setdefault(file, []).append(span)
+    spans = spans_by_file(tensors)
     with progress(f"Checking {label}", sum(map(_size, spans.values()))) as advance:
         for file, needed in spans.items():
             for step in _steps(needed):

@@ -41,7 +41,7 @@ def _parse(data: bytes, location: Location) -> list[str]:
                 f"{location} names {name!r}, which is outside its directory. Correct that line, "
                 "or give the path of one checkpoint."
             )
-        found.append((names.split_suffix(target) or (target,))[0])
+        found.append(names.without_suffix(target))
     return found
 
 

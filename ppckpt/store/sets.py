@@ -34,7 +34,8 @@ _USUAL_MEMBERS = (
     names.TRAINED_WEIGHTS,
     names.rank_suffix(0),
 )
-_MAX_PINNED_FILES = 300
+# With more ranks, holding every file open could run into the limit on open files.
+MAX_PINNED_FILES = 300
 
 
 def read_manifest(prefix: Location, journal: Journal | None) -> Manifest | None:
@@ -90,7 +91,7 @@ class CheckpointSet(Contents):
 
     def pin(self) -> None:
         """Open the members now, so that this save stays readable whatever a writer does."""
-        for suffix in self.suffixes[:_MAX_PINNED_FILES]:
+        for suffix in self.suffixes[:MAX_PINNED_FILES]:
             with contextlib.suppress(CorruptCheckpointError):  # Reported when it is used.
                 self.member(suffix)
 

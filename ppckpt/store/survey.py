@@ -16,11 +16,8 @@ from ppckpt.store import catalog, lookup, names
 from ppckpt.store.catalog import Listed
 from ppckpt.store.checkpoint import describe, readable
 from ppckpt.store.progress import Progress, silent, verify_in_steps
-from ppckpt.store.sets import CheckpointSet, is_set
+from ppckpt.store.sets import MAX_PINNED_FILES, CheckpointSet, is_set
 from ppckpt.trees import tensors_in
-
-# With more ranks, holding every file open could run into the limit on open files.
-_MAX_OPEN_MEMBERS = 300
 
 
 @dataclass(frozen=True)
@@ -97,12 +94,11 @@ def check(contents: Contents, thorough: bool, progress: Progress = silent) -> No
     """Raise `CorruptCheckpointError` for damage. Call it inside `read_contents`."""
     if isinstance(contents, CheckpointSet):
         contents.pin()
-        for suffix in contents.suffixes[:_MAX_OPEN_MEMBERS]:
-            pickle = contents.member(suffix)
+        pinned = contents.suffixes[:MAX_PINNED_FILES]
+        for pickle in map(contents.member, pinned):
             if not pickle.seal:  # Only a walk through it tells whether it is whole.
                 tensors_in(pickle.value)
-        opened = contents.suffixes[:_MAX_OPEN_MEMBERS] if thorough else []
-        tensors = tensors_in([contents.member(suffix).value for suffix in opened])
+        tensors = tensors_in([contents.member(s).value for s in pinned]) if thorough else []
     else:
         tensors = []
         with contextlib.suppress(MismatchError):  # A sound pickle of something else.
