@@ -1,4 +1,4 @@
-"""Threads for work that frees the GIL, waiting, and pauses of the collector and of signals."""
+"""Runs jobs on threads, polls, and pauses garbage collection and signal handlers."""
 
 import contextlib
 import gc
@@ -17,28 +17,68 @@ RANK_TIMEOUT = 1800.0
 # Past this many threads, memory bandwidth is the limit.
 _MAX_THREADS = 8
 _SIGNALS = [int(number) for number in signal.Signals if number in signal.valid_signals()]
-_HARMLESS = "only_sets_a_flag"
+_NEVER_DEFERRED = "only_sets_a_flag"
+
+
+class _CollectorPauses:
+    """Counts the pauses of all threads, since a process has only one garbage collector."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()  # A signal handler may begin a pause inside `begin`.
+        self._active: set[object] = set()
+        self._must_enable = False
+
+    def begin(self, pause: object) -> None:
+        with self._lock:
+            self._active.add(pause)
+            if gc.isenabled():
+                self._must_enable = True
+                gc.disable()
+
+    def end(self, pause: object) -> None:
+        with self._lock:
+            self._active.discard(pause)
+            if self._must_enable and not self._active:
+                gc.enable()
+                self._must_enable = False
+
+    def end_all_in_child(self) -> None:
+        """A forked child has none of the threads that would end their pauses or free the lock."""
+        self._lock = threading.RLock()
+        self._active.clear()
+        self.end(None)
+
+
+_collector_pauses = _CollectorPauses()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_collector_pauses.end_all_in_child)
 
 
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
-    """A few objects for each tensor would set off full collections of Paddle's large heap."""
-    was_enabled = gc.isenabled()
-    gc.disable()
+    """Turn garbage collection off until the last thread leaves such a block.
+
+    A few objects for each tensor would set off full collections of Paddle's large heap.
+    """
+    pause = object()
     try:
+        _collector_pauses.begin(pause)
         yield
     finally:
-        if was_enabled:
-            gc.enable()
+        _collector_pauses.end(pause)
 
 
 def thread_count() -> int:
+    """Return how many threads `run_jobs` uses at most."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return min(cores or 1, _MAX_THREADS)
 
 
 def run_jobs(jobs: Sequence[Job]) -> None:
-    """Run every job, or raise the first failure. No job is still running on return."""
+    """Run the jobs on several threads, or raise the first failure. None is running on return.
+
+    This helps only with work that releases the GIL, such as copying, hashing and writing.
+    """
     waiting = iter(jobs)
     failures: list[BaseException] = []
 
@@ -66,17 +106,20 @@ def run_jobs(jobs: Sequence[Job]) -> None:
         raise failures[0]
 
 
-def poll(look: Callable[[], T | None], timeout: float) -> T | None:
-    """Look until there is a result, less often the longer it takes. None after `timeout`."""
+def poll(check: Callable[[], T | None], timeout: float) -> T | None:
+    """Call `check` until it returns something other than None. Return None after `timeout`."""
     start = time.monotonic()
-    while (found := look()) is None and (waited := time.monotonic() - start) < timeout:
-        time.sleep(min(0.0002 + waited / 20, 0.25))
-    return found
+    while True:
+        result = check()
+        waited = time.monotonic() - start
+        if result is not None or waited >= timeout:
+            return result
+        time.sleep(min(0.0002 + waited / 20, 0.25))  # The longer the wait, the fewer the checks.
 
 
 def only_sets_a_flag(handler: T) -> T:
-    """Marks a signal handler that may run at any moment, so that it is never deferred."""
-    setattr(handler, _HARMLESS, True)
+    """Mark a signal handler that may run at any moment, so that it is never deferred."""
+    setattr(handler, _NEVER_DEFERRED, True)
     return handler
 
 
@@ -90,10 +133,11 @@ def signals_deferred(*, insisting: bool = True) -> Iterator[None]:
     received: list[int] = []
     deferring = True
 
-    def note(number: int, frame: Any) -> None:
-        insists = insisting and number == signal.SIGINT and received.count(number) >= 2
-        if deferring and not insists:
-            return received.append(number)
+    def defer(number: int, frame: Any) -> None:
+        is_third_ctrl_c = number == signal.SIGINT and received.count(number) >= 2
+        if deferring and not (insisting and is_third_ctrl_c):
+            received.append(number)
+            return
         received[:] = [other for other in received if other != number]
         handlers[number](number, frame)
 
@@ -101,17 +145,18 @@ def signals_deferred(*, insisting: bool = True) -> Iterator[None]:
         if threading.current_thread() is threading.main_thread():
             for number in _SIGNALS:
                 handler = signal.getsignal(number)
-                if callable(handler) and not getattr(handler, _HARMLESS, False):
+                if callable(handler) and not getattr(handler, _NEVER_DEFERRED, False):
                     handlers[number] = handler
-                    signal.signal(number, note)
+                    signal.signal(number, defer)
         yield
     finally:
         try:
-            for number, handler in reversed(handlers.items()):  # Ctrl-C's is among the last.
-                if signal.getsignal(number) is note:
+            # A restored handler may raise at once. Ctrl-C's does, so it is among the last.
+            for number, handler in reversed(handlers.items()):
+                if signal.getsignal(number) is defer:
                     signal.signal(number, handler)
         finally:
-            deferring = False  # Should one have raised already, those not put back still work.
+            deferring = False  # Where `defer` was not replaced, it now calls the real handler.
             with contextlib.ExitStack() as calls:  # Each runs, even if one before it raises.
                 for number in reversed(dict.fromkeys(received)):
                     calls.callback(handlers[number], number, sys._getframe())

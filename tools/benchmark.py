@@ -1,6 +1,6 @@
 """Measure ppckpt beside Paddle, safetensors, PyTorch and the machine's own limits.
 
-    python tools/benchmark.py                     # everything: over half an hour, and 10 GB of disk
+    python tools/benchmark.py                     # everything: half an hour, and 10 GB of disk
     python tools/benchmark.py resnet50 --rounds 3
 
 docs/performance.md gives the method. It needs Linux and `pip install safetensors`.
@@ -9,31 +9,38 @@ docs/performance.md gives the method. It needs Linux and `pip install safetensor
 import argparse
 import json
 import multiprocessing
+import pkgutil
 import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from benchmarks import devices, growth, hooks, peers, report, shards, training
+from benchmarks import report
 from benchmarks.timing import Results, Setup
 
+# By name, since a section may have to set Paddle up before anything imports it.
 SECTIONS = {
-    "resnet50": peers.compare,
-    "resnet50-static": peers.compare,
-    "linear": peers.compare,
-    "small": peers.compare,
-    "training": training.measure,
-    "device": devices.measure,
-    "frozen": training.frozen,
-    "names": training.names,
-    "hooks": hooks.measure,
-    "tensors": growth.with_tensors,
-    "bytes": growth.with_bytes,
-    "directory": growth.with_checkpoints,
-    "thousands": growth.with_thousands,
-    "reshard": shards.reshard,
-    "ranks": shards.many_ranks,
+    "resnet50": "peers:compare",
+    "resnet50-static": "peers:compare",
+    "linear": "peers:compare",
+    "small": "peers:compare",
+    "first-calls": "first_calls:measure",
+    "device": "devices:measure",
+    "frozen": "options:frozen",
+    "names": "options:names",
+    "mirror": "mirror:measure",
+    "hooks": "hooks:measure",
+    "loop": "loop:measure",
+    "overlap": "loop:overlap",
+    "directory": "growth:with_checkpoints",
+    "thousands": "growth:with_thousands",
+    "reshard": "shards:reshard",
+    "ranks": "many_ranks:many_ranks",
 }
+
+
+def measure(setup: Setup) -> Results:
+    return pkgutil.resolve_name(f"benchmarks.{SECTIONS[setup.section]}")(setup)
 
 
 def run(section: str, args: argparse.Namespace) -> Results:
@@ -44,7 +51,7 @@ def run(section: str, args: argparse.Namespace) -> Results:
         ProcessPoolExecutor(1, context) as pool,
     ):
         setup = Setup(section, Path(folder).resolve(), args.rounds, args.torch_python)
-        return pool.submit(SECTIONS[section], setup).result()
+        return pool.submit(measure, setup).result()
 
 
 def main() -> None:

@@ -1,5 +1,5 @@
 """The `ppckpt` command."""
 
-from ppckpt.cli.running import main
+from ppckpt.cli.main import main
 
 __all__ = ["main"]

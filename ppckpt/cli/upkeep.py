@@ -5,13 +5,15 @@ from argparse import Namespace
 from typing import Any
 
 from ppckpt.cli import terminal
-from ppckpt.cli.copying import Copier
-from ppckpt.cli.listing import report_damage
+from ppckpt.cli.cp import Copier
+from ppckpt.cli.ls import report_damage
 from ppckpt.errors import ConfigError
-from ppckpt.runs import catalog, lookup, order, upkeep
+from ppckpt.projects import layouts
+from ppckpt.runs import lookup, order, train_results, upkeep
 from ppckpt.runs.checkpoint import readable
-from ppckpt.runs.order import Listed
+from ppckpt.runs.entry import Entry
 from ppckpt.runs.retention import Keep, expired
+from ppckpt.runs.run import list_run
 from ppckpt.runs.survey import examine
 from ppckpt.storage import Location, locate
 
@@ -19,12 +21,12 @@ from ppckpt.storage import Location, locate
 def repair(arguments: Namespace) -> bool:
     directory = upkeep.existing_run(locate(arguments.path))
     actions = upkeep.repair(directory)
-    findings = (examine(item, False) for item in catalog.scan(directory))
+    findings = (examine(item, False) for item in list_run(directory).entries)
     damaged = [
         finding for finding in findings if finding and finding.damage and not finding.unsupported
     ]
     if arguments.json:
-        names = [finding.listed.label for finding in damaged]
+        names = [finding.listed.relative_path for finding in damaged]
         terminal.print_json(
             {"ok": not damaged, "path": directory.path, "actions": actions, "damaged": names}
         )
@@ -38,7 +40,7 @@ def repair(arguments: Namespace) -> bool:
 def prune(arguments: Namespace) -> bool:
     directory = upkeep.existing_run(locate(arguments.path))
     with readable(directory):
-        found = catalog.scan(directory)
+        found = list_run(directory).entries
     keep = _keep(arguments, directory, found)
     deleted, kept, damaged = upkeep.prune(
         directory,
@@ -47,13 +49,15 @@ def prune(arguments: Namespace) -> bool:
         progress=terminal.progress_bar,
         foreign=arguments.foreign,
     )
+    if not arguments.dry_run:
+        train_results.drop_missing(directory)
     facts = {
         "ok": not damaged,
         "path": directory.path,
-        "kept": [item.label for item in kept],
-        "damaged": [finding.listed.label for finding in damaged],
+        "kept": [item.relative_path for item in kept],
+        "damaged": [finding.listed.relative_path for finding in damaged],
     }
-    _report_deleted({item.label: item for item in deleted}, arguments, facts)
+    _report_deleted({item.relative_path: item for item in deleted}, arguments, facts)
     if not arguments.json:
         terminal.say(f"That leaves {terminal.counted(len(found) - len(deleted), 'checkpoint')}.")
     own, every = (expired(found, keep, lambda *_: True, foreign=wider) for wider in (False, True))
@@ -66,7 +70,7 @@ def prune(arguments: Namespace) -> bool:
     return not damaged
 
 
-def _keep(arguments: Namespace, directory: Location, found: list[Listed]) -> Keep:
+def _keep(arguments: Namespace, directory: Location, found: list[Entry]) -> Keep:
     last, best, every, hours = arguments.last, arguments.best, arguments.every, arguments.hours
     if not best and (last, every, hours) == (None, None, None):
         raise ConfigError(
@@ -87,13 +91,14 @@ def _keep(arguments: Namespace, directory: Location, found: list[Listed]) -> Kee
 
 def rm(arguments: Namespace) -> bool:
     deleted = upkeep.remove([locate(path) for path in arguments.paths], dry_run=arguments.dry_run)
+    if not arguments.dry_run:
+        for run in {layouts.places_of(entry.prefix)[-1][0] for entry in deleted}:
+            train_results.drop_missing(run)
     _report_deleted({item.prefix.path: item for item in deleted}, arguments, {"ok": True})
     return True
 
 
-def _report_deleted(
-    deleted: dict[str, Listed], arguments: Namespace, facts: dict[str, Any]
-) -> None:
+def _report_deleted(deleted: dict[str, Entry], arguments: Namespace, facts: dict[str, Any]) -> None:
     freed = sum(item.size or 0 for item in deleted.values())
     if arguments.json:
         terminal.print_json(
@@ -120,6 +125,10 @@ def cp(arguments: Namespace) -> bool:
     else:
         for path in copied.paths:
             terminal.say(f"Copied to {path}")
+        if copied.unchanged:
+            terminal.say(
+                f"{target} had {terminal.counted(len(copied.unchanged), 'checkpoint')} already."
+            )
     for damage in copied.damaged:
         terminal.complain(f"Not copied: {damage}")
     return not copied.damaged

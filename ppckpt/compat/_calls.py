@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ppckpt.checkpointer import Checkpointer
+from ppckpt import api
 from ppckpt.config import Settings
 from ppckpt.config.settings import global_section
 from ppckpt.errors import CheckpointNotFoundError
@@ -47,15 +47,9 @@ def start(
 ) -> Checkpoint | None:
     """Resume, or else load pretrained weights. Returns the checkpoint if it resumed."""
     with missing_as_value_error():
-        return Checkpointer._configured(
-            settings,
-            model,
-            optimizer,
-            extras=extras,
-            shards=shards,
-            _drop_in=True,
-            _loads_only=True,
-        )._start(settings)
+        return api.start_with_session(
+            settings, model, optimizer, extras=extras, shards=shards, drop_in=True
+        )
 
 
 def progress(checkpoint: Checkpoint) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from ppckpt import api
 from ppckpt.api import load_pretrained
 from ppckpt.compat import _calls
 from ppckpt.load.request import Pattern, one_or_several
-from ppckpt.runs import layouts
+from ppckpt.projects import layouts
 from ppckpt.storage import PathLike, locate
 
 _FLAGS_AND_REST = re.compile(r"((?:\(\?[aimsux]+\))*)(.*)", re.DOTALL)
@@ -26,11 +26,11 @@ def load_weights(
 def save_epoch(program: Any, model_path: PathLike, epoch_id: int | str, prefix: str) -> None:
     folder = layouts.checked_name(str(epoch_id))  # PaddleClas also passes "best_model".
     states = {"epoch": int(folder)} if folder.isdecimal() else {}
-    api.save_once(program, None, locate(model_path) / folder, [prefix], states)
+    api.save_with_session(program, None, locate(model_path) / folder, [prefix], states)
 
 
 def _anchored(pattern: Any) -> Any:
-    """A pattern that is found only where `re.match` would find it."""
+    """Return a pattern that is found only where `re.match` would find it."""
     if isinstance(pattern, re.Pattern):
         return re.compile(_anchored(pattern.pattern), pattern.flags)
     parts = _FLAGS_AND_REST.fullmatch(pattern) if isinstance(pattern, str) else None

@@ -25,7 +25,7 @@ def load_parameters(
 ) -> int:
     """Resume from the path, or else from the directory's newest checkpoint.
 
-    Returns its iteration: 0 if the directory has no checkpoint, or if nothing tells.
+    Returns its iteration: 0 if the directory has no checkpoint, or if it records none.
     """
     if checkpoint_path:
         return _iteration(_calls.resume(checkpoint_path, model, optimizer))
@@ -45,7 +45,7 @@ def save_parameters(
     """Save `step-N.*`, and make it the last line of the record. Only rank 0 writes."""
     if not isinstance(iteration, numbers.Integral) or iteration < 0:
         raise ConfigError(f"iteration must be a whole number from 0, not {iteration!r}.")
-    api.save_once(model, optimizer, checkpoint_dir, [f"step-{int(iteration)}"], {})
+    api.save_with_session(model, optimizer, checkpoint_dir, [f"step-{int(iteration)}"], {})
 
 
 def _iteration(checkpoint: Checkpoint) -> int:

@@ -7,9 +7,9 @@ from typing import Any
 
 from ppckpt import api
 from ppckpt.api import load_pretrained
-from ppckpt.compat import _calls, _fastreid_names, _places
+from ppckpt.compat import _calls, _fastreid_names, _ranks
 from ppckpt.errors import CheckpointError, ConfigError, MismatchError, some_of
-from ppckpt.runs import layouts
+from ppckpt.projects import layouts
 from ppckpt.runs.lookup import list_checkpoints, open_checkpoint
 from ppckpt.storage import Location, PathLike, locate
 from ppckpt.tensors.pieces import Shard
@@ -17,7 +17,7 @@ from ppckpt.tensors.pieces import Shard
 __all__ = ["PfcCheckpointer", "PfcPeriodicCheckpointer"]
 
 # PartialFC's optimizer trains this, which is all of `weight` or each step's sample of it.
-_TRAINED = "sub_weight"
+_SUB_WEIGHT = "sub_weight"
 
 
 class PfcCheckpointer:
@@ -41,22 +41,23 @@ class PfcCheckpointer:
         self.save_dir = save_dir
         self.save_to_disk = save_to_disk
         self.checkpointables = checkpointables
-        self._saved_model: Any = None  # The directory is this job's for as long as it lives.
+        self._saved_model: Any = None  # While it lives, the directory stays locked.
 
     def save(self, name: str, **kwargs: Any) -> None:
         """Save all ranks' classes under `name` without its rank. `load` returns `kwargs`."""
         from ppckpt.runtime import ranks
 
-        # No checkpoint is whole without every rank's classes, so one rank's wish binds them all.
+        # No checkpoint is whole without every rank's classes, so if one rank saves, all do.
         if not any(ranks.current().gather(bool(self.save_to_disk))):
             return
         if not self.save_dir:
-            return _calls.log.warning("%s is not saved, because save_dir is empty.", name)
-        _places.check_may_save(self._place())
-        model, shards = self._view(with_trained=True)
+            _calls.log.warning("%s is not saved, because save_dir is empty.", name)
+            return
+        _ranks.check_may_save(self._own_rank())
+        model, shards = self._model_and_shards(with_sub_weight=True)
         optimizers, extras = self._optimizers_and_extras()
         shared = [_fastreid_names.shared_name(name)]
-        api.save_once(
+        api.save_with_session(
             model, optimizers, self.save_dir, shared, kwargs, extras=extras, shards=shards
         )
         self._saved_model = model
@@ -65,11 +66,11 @@ class PfcCheckpointer:
         """Resume from a checkpoint, a `.pth` of any rank or a directory. No path loads nothing."""
         if not path:
             return {}
-        _places.check_may_resume(self._place())
-        location = _fastreid_names.located(path)
+        _ranks.check_may_resume(self._own_rank())
+        location = _fastreid_names.shared_location(path)
         if _fastreid_names.is_pytorch(location):
             return self._load_pytorch(location)
-        model, shards = self._view(with_trained=True)
+        model, shards = self._model_and_shards(with_sub_weight=True)
         return _calls.resume(location, model, *self._optimizers_and_extras(), shards).states()
 
     def resume_or_load(self, path: PathLike | None, *, resume: bool = True) -> dict[str, Any]:
@@ -78,11 +79,11 @@ class PfcCheckpointer:
             return self.load(newest)
         if not path:
             return {}
-        location = _fastreid_names.of_first_rank(_fastreid_names.located(path))
-        model, shards = self._view(with_trained=False)
-        ignore = [f"^{_TRAINED}$"] if _TRAINED in _calls.stored_dtypes(location) else []
+        location = _fastreid_names.first_ranks_file(_fastreid_names.shared_location(path))
+        model, shards = self._model_and_shards(with_sub_weight=False)
+        ignore = [f"^{_SUB_WEIGHT}$"] if _SUB_WEIGHT in _calls.stored_dtypes(location) else []
         load_pretrained(model, location, strict=True, ignore=ignore, shards=shards)
-        self._copy_to_trained()
+        self._copy_to_sub_weight()
         return self._without_checkpointables(open_checkpoint(location).states())
 
     def has_checkpoint(self) -> bool:
@@ -95,7 +96,8 @@ class PfcCheckpointer:
             return ""
         if _fastreid_names.is_pytorch(newest):
             return newest.path
-        return (list_checkpoints(newest)[-1] if newest.is_dir() else newest).path + layouts.WEIGHTS
+        prefix = list_checkpoints(newest)[-1].path if newest.is_dir() else newest.path
+        return prefix + layouts.WEIGHTS
 
     def tag_last_checkpoint(self, basename: str) -> None:
         """Make a checkpoint in `save_dir` the one to resume from, until the next save."""
@@ -104,74 +106,76 @@ class PfcCheckpointer:
 
         directory, group = locate(self.save_dir), ranks.current()
         prefix = layouts.without_suffix(basename)
-        location = _fastreid_names.located(directory / layouts.checked_name(prefix))
+        location = _fastreid_names.shared_location(directory / layouts.checked_name(prefix))
         with _calls.missing_as_value_error():
             open_checkpoint(location)
-        together(
-            group,
-            lambda: None if group.rank else _fastreid_names.write_tag(directory, location.name),
-        )
+
+        def write_tag() -> None:
+            if group.rank == 0:
+                _fastreid_names.write_tag(directory, location.name)
+
+        together(group, write_tag)
 
     def _newest(self) -> Location | None:
-        """The directory itself stands for our newest, so that a resume can pass over damage."""
+        """Return what to resume from. For our saves that is the directory, to pass over damage."""
         if not self.save_dir:
             return None
         directory = locate(self.save_dir)
-        if tagged := _fastreid_names.tagged(directory):
+        if tagged := _fastreid_names.read_tag(directory):
             return tagged
         if list_checkpoints(directory):
             return directory
-        return _fastreid_names.pointed(directory, self._place().rank)
+        return _fastreid_names.read_pointers(directory, self._own_rank().rank)
 
-    def _place(self) -> _places.Place:
-        rank, world_size = _places.launched()
-        return _places.checked_place(
+    def _own_rank(self) -> _ranks.Rank:
+        rank, world_size = _ranks.this_process()
+        return _ranks.checked_rank(
             getattr(self.model, "rank", rank), getattr(self.model, "world_size", world_size)
         )
 
-    def _view(self, *, with_trained: bool) -> tuple[Any, dict[str, Shard]]:
+    def _model_and_shards(self, *, with_sub_weight: bool) -> tuple[Any, dict[str, Shard]]:
         from ppckpt.runtime.adapters import TensorView
 
         tensors = {"weight": self.model.weight, "momentum": self.model.weight_mom}
-        if with_trained and (trained := self._whole_trained()) is not None:
-            tensors[_TRAINED] = trained
+        if with_sub_weight and (trained := self._whole_sub_weight()) is not None:
+            tensors[_SUB_WEIGHT] = trained
         shard, rows = self._shard(), self.model.weight.shape[0]
-        is_whole = rows == shard.global_size and self._place().world_size == 1
+        is_whole = rows == shard.global_size and self._own_rank().world_size == 1
         return TensorView(tensors), {} if is_whole else dict.fromkeys(tensors, shard)
 
     def _shard(self) -> Shard:
         from ppckpt.runtime import ranks
 
-        place, rows = self._place(), self.model.weight.shape[0]
+        given, rows = self._own_rank(), self.model.weight.shape[0]
         classes = getattr(self.model, "num_classes", None)
         start = getattr(self.model, "class_start", None)
         if classes is not None and start is not None:
             return Shard(0, start, classes)
-        if place == _places.launched():
+        if given == _ranks.this_process():
             counts = ranks.current().gather(rows)
         elif classes is None:
             raise ConfigError(
-                f"The model is {place} and this process is {_places.launched()}, so nothing tells "
-                "which classes it holds. Give the model num_classes and class_start."
+                f"The model is {given} and this process is {_ranks.this_process()}, so its "
+                "classes are unknown. Give the model num_classes and class_start."
             )
         else:  # The first ranks each take one of the classes that are left over.
-            share, spare = divmod(classes, place.world_size)
-            counts = [share + (rank < spare) for rank in range(place.world_size)]
-        if counts[place.rank] != rows or classes not in (None, sum(counts)):
+            share, spare = divmod(classes, given.world_size)
+            counts = [share + (rank < spare) for rank in range(given.world_size)]
+        if counts[given.rank] != rows or classes not in (None, sum(counts)):
             raise ConfigError(
-                f"model.weight has {rows} rows on {place}, which is no share of {classes} classes. "
+                f"model.weight has {rows} rows on {given}, which is no share of {classes} classes. "
                 "Check the model's num_classes, rank and world_size."
             )
-        return Shard(0, sum(counts[: place.rank]), sum(counts))
+        return Shard(0, sum(counts[: given.rank]), sum(counts))
 
-    def _whole_trained(self) -> Any:
-        """`sub_weight`, if it is a tensor of its own with all of this rank's classes."""
-        trained, weight = getattr(self.model, _TRAINED, None), self.model.weight
+    def _whole_sub_weight(self) -> Any:
+        """Return `sub_weight`, if it is a tensor of its own with all of this rank's classes."""
+        trained, weight = getattr(self.model, _SUB_WEIGHT, None), self.model.weight
         is_whole = trained is not None and trained is not weight and trained.shape == weight.shape
         return trained if is_whole else None
 
-    def _copy_to_trained(self) -> None:
-        if (trained := self._whole_trained()) is not None:
+    def _copy_to_sub_weight(self) -> None:
+        if (trained := self._whole_sub_weight()) is not None:
             trained.set_value(self.model.weight.numpy())
 
     def _optimizers_and_extras(self) -> tuple[list[Any] | None, dict[str, Any]]:
@@ -190,17 +194,18 @@ class PfcCheckpointer:
     def _trains_a_sample(self, optimizer: Any) -> bool:
         from ppckpt.runtime.adapters import trains
 
-        trained = getattr(self.model, _TRAINED, None)
+        trained = getattr(self.model, _SUB_WEIGHT, None)
         is_sample = trained is not None and trained.shape != self.model.weight.shape
         return is_sample and not trains(optimizer, self.model.weight)
 
     def _load_pytorch(self, location: Location) -> dict[str, Any]:
-        model, shards = self._view(with_trained=False)
-        first = _fastreid_names.of_first_rank(location)
+        model, shards = self._model_and_shards(with_sub_weight=False)
+        first = _fastreid_names.first_ranks_file(location)
         states = _calls.resume(first, model, shards=shards).states()
-        with contextlib.suppress(CheckpointError):  # A rank that the saved run lacked has no file.
-            states = states if location == first else open_checkpoint(location).states()
-        self._copy_to_trained()
+        if location != first:
+            with contextlib.suppress(CheckpointError):  # The saved run may have had fewer ranks.
+                states = open_checkpoint(location).states()
+        self._copy_to_sub_weight()
         self._take_pytorch_states(states, location)
         return self._without_checkpointables(states)
 
@@ -226,7 +231,7 @@ class PfcCheckpointer:
         from ppckpt.runtime.state import loader_of
 
         if wrappers.is_optimizer(item):
-            for weight in (self.model.weight, self._whole_trained()):
+            for weight in (self.model.weight, self._whole_sub_weight()):
                 if weight is not None and adapters.trains(item, weight):
                     return adapters.set_velocity(item, weight, self.model.weight_mom)
             return self._trains_a_sample(item)

@@ -9,12 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from ppckpt.compat.trainers import keys, patching
-from ppckpt.compat.trainers.folders import local_folder
-from ppckpt.compat.trainers.loop import Loop
 from ppckpt.config import flags
 from ppckpt.errors import ConfigError
-from ppckpt.runs import layouts
+from ppckpt.hooks import keys, patching
+from ppckpt.hooks.contract import Contract
+from ppckpt.hooks.folders import local_folder
+from ppckpt.hooks.frames import Entries, Variables
+from ppckpt.hooks.loop import Loop
+from ppckpt.projects import known
 from ppckpt.runtime import trainers
 from ppckpt.runtime.trainers import callbacks
 
@@ -24,6 +26,13 @@ logger = logging.getLogger("ppckpt")
 
 _NAME = "paddle.Model.fit"
 _fit, _run_epoch = trainers.Model.fit, trainers.Model._run_one_epoch
+_FIT = Contract(
+    arguments="save_dir epochs callbacks verbose accumulate_grad_batches",
+    variables="cbks logs train_loader",
+    loops={"epoch": range},
+    tested="ff92f5ba c6a4ffed f22d8e96",
+)
+_RUN_EPOCH = Contract(arguments="mode logs", loops={"step": enumerate})
 _FIT_ARGUMENTS = inspect.signature(_fit).parameters
 # `Global` keys for which `fit` has a name of its own.
 _FIT_NAMES = {"save_model_dir": "save_dir", "save_epoch_step": "save_freq", "epoch_num": "epochs"}
@@ -41,16 +50,10 @@ class Model(trainers.Model):  # type: ignore[misc]
     _loop: "_FitLoop | None" = None
 
     def fit(self, *args: Any, **kwargs: Any) -> None:
-        ours = flags.checked_keys(
-            {k: kwargs.pop(k) for k in list(kwargs) if k not in _FIT_ARGUMENTS}
-        )
-        kwargs |= {name: ours.pop(key) for key, name in _FIT_NAMES.items() if ours.get(key)}
+        ours, kwargs = _split_keywords(kwargs)
         call = patching.arguments_of(_fit, self, *args, **kwargs)
-        given, ours = call.arguments, keys.our_keys(ours)
-        listed = given["callbacks"] or []
-        listed = list(listed) if isinstance(listed, list | tuple) else [listed]
-        saver = next((c for c in listed if isinstance(c, callbacks.ModelCheckpoint)), None)
-        folder: Any = given["save_dir"] or getattr(saver, "save_dir", None)
+        given = call.arguments
+        folder = given["save_dir"] or _callbacks_folder(given["callbacks"])
         if why := _why_off(folder):
             if any(ours.values()):
                 raise ConfigError(f"fit cannot honour {', '.join(ours)}, because {why}.")
@@ -61,17 +64,34 @@ class Model(trainers.Model):  # type: ignore[misc]
         with _FitLoop(self, ours, folder, given) as loop:
             self._loop = loop
             loop.callback(setattr, self, "_loop", None)
-            stand_ins = {
-                "range": patching.in_loop_of(_fit, range, "epoch", loop.epochs),
-                "enumerate": patching.in_loop_of(_run_epoch, enumerate, "step", loop.numbered),
-            }
-            with patching.shadowed(patching.namespace_of(_fit), **stand_ins):
-                _fit(*call.args, **call.kwargs)
+            _FIT.copy(_fit, {"epoch": loop.epochs})(*call.args, **call.kwargs)
             loop.commit()
 
+    def _run_one_epoch(self, *args: Any, **kwargs: Any) -> Any:
+        if self._loop is None:
+            return super()._run_one_epoch(*args, **kwargs)
+        return self._loop.run_epoch(self, *args, **kwargs)
+
     def save(self, path: str, training: bool = True) -> None:
-        if not (training and self._loop and self._loop.takes(path)):
+        if not (training and self._loop and self._loop.take_save(path)):
             super().save(path, training)
+
+
+def _split_keywords(keywords: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return our keys, and the keywords for Paddle's `fit`."""
+    paddles = {key: value for key, value in keywords.items() if key in _FIT_ARGUMENTS}
+    ours = flags.checked_keys({k: value for k, value in keywords.items() if k not in paddles})
+    for key, fits_name in _FIT_NAMES.items():
+        if ours.get(key):
+            paddles[fits_name] = ours.pop(key)
+    return keys.our_keys(ours), paddles
+
+
+def _callbacks_folder(given: Any) -> Any:
+    for callback in given if isinstance(given, list | tuple) else [given]:
+        if isinstance(callback, callbacks.ModelCheckpoint):
+            return callback.save_dir
+    return None
 
 
 def _why_off(folder: Any) -> str | None:
@@ -79,7 +99,7 @@ def _why_off(folder: Any) -> str | None:
         return "it has no save_dir. Name a directory for the run"
     if not trainers.in_dynamic_mode():
         return "Paddle is in static mode. Call paddle.disable_static(), or use a Checkpointer"
-    return patching.no_loop(_fit, range, "epoch") or patching.no_loop(_run_epoch, enumerate, "step")
+    return _FIT.unmet(_fit) or _RUN_EPOCH.unmet(_run_epoch)
 
 
 class _FitLoop(Loop):
@@ -89,14 +109,18 @@ class _FitLoop(Loop):
 
     def __init__(self, model: Any, ours: dict[str, Any], folder: str, given: Any) -> None:
         pretrained = keys.only_pretrained(ours)
-        ours = keys.honoured(keys.without_pretrained(ours), _NAME) | pretrained
+        ours = keys.supported(keys.without_pretrained(ours), _NAME) | pretrained
         # A callback may have lowered the rate, so the saved one holds.
         ours = {"lr_on_resume": "saved", "epoch_num": given["epochs"], **ours}
-        super().__init__(_NAME, ours, folder, layouts.PADDLE_MODEL, all_ranks=True)
+        super().__init__(
+            _NAME, ours, folder, known.PADDLE_MODEL, all_ranks=True, is_tested=_FIT.is_tested(_fit)
+        )
+        self.run_epoch = _RUN_EPOCH.copy(_run_epoch, {"step": self._numbered_batches})
+        self.run_epoch.__defaults__ = ({},)  # Paddle's one default for `logs` serves all Models.
         self._model, self._accumulate = model, given["accumulate_grad_batches"]
         self._logs: dict[str, Any] = {}
-        self._begun: int | None = None
-        self._first = True
+        self._begun: int | None = None  # The epoch that has begun and is not yet saved.
+        self._is_first_epoch = True
         self._verbose = given["verbose"] and self.ranks.rank == 0
 
     def announce(self, line: str) -> None:
@@ -105,29 +129,41 @@ class _FitLoop(Loop):
             print(line)
         super().announce(line)
 
-    def epochs(self, variables: patching.Variables, count: int) -> Iterator[int]:
-        if variables.get("self") is not self._model:  # A callback fits another model.
-            yield from range(count)
-            return
+    def epochs(self, variables: Variables, count: int) -> Iterator[int]:
         model, listed = self._model, variables.get("cbks").callbacks
         self.parts["stop"] = _Stopping(model)
-        self.parts["logs"] = _Attributes(self._logs)
+        self.parts["logs"] = _Numbers(self._logs)
         for index, metric in enumerate(model._metrics):
-            self.parts[f"metric {index}"] = _Attributes(vars(metric))
+            self.parts[f"metric {index}"] = _Numbers(vars(metric))
         if self.ranks.world_size > 1:
             self.parts["statistics"] = trainers.RankStatistics(model.network)
         extras = {"scaler": trainers.scaler_of(model), "callbacks": _Callbacks(listed)}
-        if self.start(model.network, model._optimizer, extras) and not self.exact:
-            self.step = self.epoch * (variables.get("steps") or 0)
-        if self.step:
-            self.announce(f"Going on after step {self.step}, and {self.epoch} whole epochs.")
+        loader = variables.get("train_loader")
+        if self.start_trainer(model.network, model._optimizer, extras, loader):
+            self._remark_on_resume(count)
         self.commit()
-        listed.insert(0, _Watcher(self))
+        listed.insert(0, _ScoreCallback(self))
         variables.set_state_dict({"logs": dict(self._logs)})  # If no epoch is left.
         for epoch in range(self.epoch, 0 if model.stop_training else count):
             self._begun = epoch
             yield epoch
             self.finish_epoch()
+
+    def other_objects(self) -> Mapping[str, Any]:
+        return {"loss": self._model._loss}
+
+    def _remark_on_resume(self, epochs: int) -> None:
+        steps_left = self._model.num_iters
+        if steps_left is not None and steps_left <= 0:
+            self.warn_finished(f"has made all its {self.step} steps", "raise num_iters")
+        elif self._model.stop_training:
+            self.warn_finished(
+                f"was stopped early at epoch {self.epoch}", "start from it as pretrained_model"
+            )
+        elif self.epoch >= epochs:
+            self.warn_if_no_epoch_is_left(epochs, "epochs")
+        else:
+            self.announce(f"Going on after step {self.step}, and {self.epoch} whole epochs.")
 
     def finish_epoch(self) -> None:
         if self._begun is not None:
@@ -135,30 +171,32 @@ class _FitLoop(Loop):
             self._begun = None
             self.commit()
 
-    def numbered(self, variables: patching.Variables, loader: Any) -> Iterator[tuple[int, Any]]:
-        training = variables.get("mode") == "train" and variables.get("self") is self._model
-        if not training or self._begun is None:
+    def _numbered_batches(self, variables: Variables, loader: Any) -> Iterator[tuple[int, Any]]:
+        if variables.get("mode") != "train" or self._begun is None:
             yield from enumerate(loader)
             return
-        if self._first and self.batch:
+        if self._is_first_epoch and self.batch:
             self.restore()  # on_epoch_begin has now run twice for this epoch.
-        self._first = False
-        (logs := variables.get("logs")).update(self._logs)
+        self._is_first_epoch = False
+        logs = variables.get("logs")
+        logs.update(self._logs)
         batches = self.batches(loader, self._begun, accumulate=self._accumulate)
         for numbered in enumerate(batches, self.batch):
             yield numbered
             self._logs.update(logs)
 
-    def takes(self, path: Any) -> bool:
-        """Whether this is one of the checkpoints that `fit` writes in the run."""
-        folder, name = os.path.split(os.path.abspath(path))
-        known = name.isdecimal() or name in ("final", "best_model")
-        if ours := known and folder == os.path.abspath(self.folder.path):
+    def take_save(self, path: Any) -> bool:
+        """Queue a save if it is a checkpoint that `fit` writes, and say whether it is."""
+        name = os.path.basename(path)
+        if (name.isdecimal() or name in ("final", "best_model")) and self.is_in_run(path, name):
             self.ask(name)
-        return ours
+            return True
+        return False
 
 
-class _Watcher(callbacks.Callback):  # type: ignore[misc]
+class _ScoreCallback(callbacks.Callback):  # type: ignore[misc]
+    """Tells the loop of each evaluation's result, and of the end of training."""
+
     def __init__(self, loop: _FitLoop) -> None:
         super().__init__()
         self._loop = loop
@@ -172,7 +210,7 @@ class _Watcher(callbacks.Callback):  # type: ignore[misc]
 
 
 class _Stopping:
-    """`num_iters` may be raised before a resume. An early stop stays."""
+    """Whether `fit` has stopped. A higher `num_iters` lets it go on, but an early stop stays."""
 
     def __init__(self, model: Any) -> None:
         self._model, self._limit = model, model.num_iters
@@ -188,7 +226,7 @@ class _Stopping:
         self._model.stop_training = state["early"] or (left is not None and left <= 0)
 
 
-class _Attributes(patching.Entries):
+class _Numbers(Entries):
     """The entries of a dict that are plain numbers, as a metric's running sums are."""
 
     def state_dict(self) -> dict[str, Any]:
@@ -214,13 +252,13 @@ class _Callbacks:
             if hasattr(callback, "state_dict") and hasattr(callback, "set_state_dict"):
                 self._parts[name] = callback
             elif known:
-                self._parts[name] = patching.Entries(vars(callback), *known[0])
+                self._parts[name] = Entries(vars(callback), *known[0])
             elif type(callback).__module__ != callbacks.Callback.__module__:
-                self._others[callback] = repr(_Attributes(vars(callback)).state_dict())
+                self._others[callback] = repr(_Numbers(vars(callback)).state_dict())
 
     def state_dict(self) -> dict[str, Any]:
         for callback, at_start in list(self._others.items()):
-            if repr(_Attributes(vars(callback)).state_dict()) != at_start:
+            if repr(_Numbers(vars(callback)).state_dict()) != at_start:
                 del self._others[callback]
                 logger.warning(
                     "The callback %s keeps numbers that a resume will not restore. If training "

@@ -5,7 +5,7 @@ from typing import Any
 
 from ppckpt import api
 from ppckpt.api import load_pretrained
-from ppckpt.compat import _calls, _places
+from ppckpt.compat import _calls, _ranks
 from ppckpt.errors import ConfigError
 from ppckpt.runs.lookup import open_checkpoint
 from ppckpt.runs.retention import Keep
@@ -36,14 +36,14 @@ class Checkpoint:
         checkpoint_dir: PathLike | None = None,
         max_num_last_checkpoint: int = 3,
     ) -> None:
-        self._place = _places.checked_place(rank, world_size)
-        self.rank, self.world_size = self._place
+        self._own_rank = _ranks.checked_rank(rank, world_size)
+        self.rank, self.world_size = self._own_rank
         self.embedding_size = embedding_size
         self.num_classes = num_classes
         self.model_save_dir = model_save_dir
         self.checkpoint_dir = checkpoint_dir
         self.max_num_last_checkpoint = max_num_last_checkpoint
-        self._saved_model: Any = None  # The directory is this job's for as long as it lives.
+        self._saved_model: Any = None  # While it lives, the directory stays locked.
 
     def save(
         self,
@@ -59,8 +59,8 @@ class Checkpoint:
         model, shards = self._model_and_shards(backbone, classifier)
         if self.rank and not shards:
             return
-        if shards or _places.launched().rank:
-            _places.check_may_save(self._place)
+        if shards or _ranks.this_process().rank:
+            _ranks.check_may_save(self._own_rank)
         meta: dict[str, Any] = {}
         if for_train:
             schedulers = schedulers_of(optimizer, model)
@@ -71,15 +71,15 @@ class Checkpoint:
                 "epoch": epoch,
                 "lr_state": schedulers[0].state_dict() if schedulers else {},
             }
-        most = self.max_num_last_checkpoint
-        api.save_once(
+        limit = self.max_num_last_checkpoint
+        api.save_with_session(
             model,
             optimizer if for_train else None,
             self.model_save_dir,
             [str(epoch)],
             meta,
             shards=shards,
-            keep=Keep(last=most) if most and most > 0 else None,
+            keep=Keep(last=limit) if limit and limit > 0 else None,
         )
         self._saved_model = model
 
@@ -104,7 +104,7 @@ class Checkpoint:
             raise ConfigError(f"dtype must be 'float32', 'float16' or None, not {dtype!r}.")
         model, shards = self._model_and_shards(backbone, classifier)
         if for_train and (optimizer is not None or is_training_program(model)):
-            _places.check_may_resume(self._place)
+            _ranks.check_may_resume(self._own_rank)
             return _calls.resume(path, model, optimizer, shards=shards).states()
         is_stored = any(map(_CLASSIFIER_KEY.search, _calls.stored_dtypes(path)))
         is_wanted = any(map(_CLASSIFIER_KEY.search, _shapes(model)))
@@ -126,22 +126,24 @@ class Checkpoint:
             tensors = {key: tensor for key, tensor in tensors.items() if "@GRAD" not in tensor.name}
             model = TensorView(tensors)
             split = [key for key, tensor in tensors.items() if _SPLIT_NAME.search(tensor.name)]
-            split = split or [  # Without insightface's names, the shape tells.
-                _CLASSIFIER + key
-                for key, tensor in own.items()
-                if tensor.shape and tensor.shape[-1] != self.num_classes
-            ]
+            if not split:  # Without insightface's names, a split tensor is one that lacks classes.
+                split = [
+                    _CLASSIFIER + key
+                    for key, tensor in own.items()
+                    if tensor.shape and tensor.shape[-1] != self.num_classes
+                ]
         shapes = _shapes(model)
         shards = {key: self._shard(key, shapes[key]) for key in split}
         return model, shards if self.world_size > 1 else {}
 
     def _shard(self, key: str, shape: tuple[int, ...]) -> Shard:
         """Each rank has the rounded-up share of the classes, and the last has the rest."""
-        share = -(-self.num_classes // self.world_size)
-        start, end = (min(rank * share, self.num_classes) for rank in (self.rank, self.rank + 1))
+        share = (self.num_classes + self.world_size - 1) // self.world_size
+        start = min(self.rank * share, self.num_classes)
+        end = min(start + share, self.num_classes)
         if shape[-1:] != (end - start,):
             raise ConfigError(
-                f"{key} has the shape {list(shape)}, but {self._place} holds {end - start} of "
+                f"{key} has the shape {list(shape)}, but {self._own_rank} holds {end - start} of "
                 f"{self.num_classes} classes. Check num_classes, rank and world_size."
             )
         return Shard(len(shape) - 1, start, self.num_classes)

@@ -29,7 +29,8 @@ def init_pretrained(path_to_pretrained: PathLike | Sequence[PathLike] | None, pr
 def init_program(args: Any, program: Any, exe: Any) -> None:
     """Resume from `args.from_checkpoint`, or else load `args.from_pretrained_params`."""
     if not getattr(args, "from_checkpoint", None):
-        return init_pretrained(getattr(args, "from_pretrained_params", None), program)
+        init_pretrained(getattr(args, "from_pretrained_params", None), program)
+        return
     checkpoint = _calls.resume(args.from_checkpoint, program)
     start_epoch = getattr(args, "start_epoch", None)
     next_epoch = _calls.last_epoch(checkpoint) + 1

@@ -10,10 +10,11 @@ from typing import Any
 
 from ppckpt import api
 from ppckpt.api import load_pretrained
-from ppckpt.compat import _calls, _places, trainers
+from ppckpt.compat import _calls, _ranks
 from ppckpt.config.settings import global_section
 from ppckpt.errors import CheckpointError, ConfigError, MismatchError, some_of
-from ppckpt.runs import layouts
+from ppckpt.hooks.install import hook_suite
+from ppckpt.projects import known, layouts
 from ppckpt.runs.checkpoint import Checkpoint
 from ppckpt.runs.lookup import open_checkpoint
 from ppckpt.storage import PathLike, locate
@@ -35,19 +36,29 @@ def init_model(
     section = global_section(global_config)
     if section.get("use_distillation") and settings.pretrained_model and not settings.checkpoints:
         sources = section.get("pretrained_model")
-        roles = ["teacher", "student"][: len(sources) if isinstance(sources, list | tuple) else 1]
+        count = len(sources) if isinstance(sources, list | tuple) else 1
+        roles = ["teacher", "student"][:count]
         into = section.get("pretrained_into") or [_sublayer(net, role) for role in roles]
         settings = _calls.settings_of(global_config, pretrained_into=into)
     with _calls.logging_to(_calls.trainers_logger("ppcls")):
         checkpoint = _calls.start(settings, net, optimizer, extras_of(loss, ema))
     if checkpoint is None:
         return None
+    start_average_if_new(checkpoint, net, extras_of(None, ema)["ema"])
     states = checkpoint.states()
-    return states | {"metric": best_until(checkpoint)["metric"]} if "metric" in states else states
+    if "metric" in states:
+        states["metric"] = best_until(checkpoint)["metric"]
+    return states
+
+
+def start_average_if_new(checkpoint: Checkpoint, net: Any, ema: Any) -> None:
+    """Start an EMA from the resumed weights, if the checkpoint was saved without one."""
+    if ema is not None and not (locate(checkpoint.path) + layouts.TRAINED_WEIGHTS).is_file():
+        ema.set_state_dict(net.state_dict())
 
 
 def best_until(checkpoint: Checkpoint) -> dict[str, Any]:
-    """The best metric and its epoch. `latest` holds only its own epoch's."""
+    """Return the best metric up to a checkpoint, and its epoch. `latest` holds only its own."""
     found = [{"metric": -1.0, "epoch": 0} | checkpoint.states()]
     for run, _ in layouts.places_of(locate(checkpoint.path)):
         for prefix in (run / "best_model", run / "best_model" / "best_model"):
@@ -91,13 +102,13 @@ def save_model(
     check_model(net)
     if not isinstance(metric_info, Mapping):
         raise ConfigError(f"metric_info must be a dict with metric and epoch, not {metric_info!r}.")
-    layout = layouts.PADDLE_CLAS
+    layout = known.PADDLE_CLAS
     optimizers = optimizer if isinstance(optimizer, list | tuple | None) else [optimizer]
 
     def save(model: Any, optimizers: Any, folder: PathLike, name: str, extras: Any) -> None:
         with _calls.logging_to(_calls.trainers_logger("ppcls")):
-            api.save_once(
-                model, optimizers, folder, [name], metric_info, extras=extras, _layout=layout
+            api.save_with_session(
+                model, optimizers, folder, [name], metric_info, extras=extras, project=layout
             )
 
     # The student goes first, so that the newest checkpoint of the run is one to resume from.
@@ -110,7 +121,7 @@ def save_model(
 
 def save_model_info(model_info: Mapping[str, Any], save_path: PathLike, prefix: str) -> None:
     """Write `save_path/prefix/prefix.info.json`, for PaddleX."""
-    if _places.launched().rank == 0:
+    if _ranks.this_process().rank == 0:
         _calls.write_file(
             locate(save_path) / prefix / f"{prefix}.info.json", json.dumps(model_info)
         )
@@ -145,4 +156,4 @@ def _sublayer(net: Any, role: str) -> str:
     )
 
 
-trainers.hook_suite("paddleclas")
+hook_suite("paddleclas")

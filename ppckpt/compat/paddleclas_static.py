@@ -6,7 +6,8 @@ Importing this also hooks PaddleClas's static trainer, as `ppckpt run` does.
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ppckpt.compat import _calls, _programs, trainers
+from ppckpt.compat import _calls, _programs
+from ppckpt.hooks.install import hook_suite
 from ppckpt.storage import PathLike
 
 __all__ = ["init_model", "load_params", "save_model"]
@@ -32,5 +33,5 @@ def save_model(
     _programs.save_epoch(program, model_path, epoch_id, prefix)
 
 
-trainers.hook_suite("paddleclas")
-trainers.hook_suite("paddleclas_static")
+hook_suite("paddleclas")
+hook_suite("paddleclas_static")

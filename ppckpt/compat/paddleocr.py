@@ -3,6 +3,8 @@
 Importing this also hooks PaddleOCR's trainer, as `ppckpt run` does.
 """
 
+import contextlib
+import dataclasses
 import importlib
 import json
 import os
@@ -11,15 +13,17 @@ from typing import Any
 
 from ppckpt import api
 from ppckpt.api import load_pretrained
-from ppckpt.compat import _calls, trainers
-from ppckpt.errors import ConfigError
+from ppckpt.compat import _calls
+from ppckpt.config import Settings
+from ppckpt.errors import CheckpointError, ConfigError
 from ppckpt.formats.contents import Contents
 from ppckpt.formats.paddle_pickle import SCHEDULER
-from ppckpt.memory import memory_of
+from ppckpt.hooks.install import hook_suite
 from ppckpt.runs.checkpoint import Checkpoint
 from ppckpt.runs.lookup import open_checkpoint, read_contents
 from ppckpt.storage import PathLike, locate
 from ppckpt.tensors.trees import materialize
+from ppckpt.weights.labels import read_dictionary
 
 __all__ = [
     "init_model",
@@ -43,10 +47,11 @@ def init_model(
     """
     from ppckpt.runtime import adapters, rates
 
-    if not _calls.is_logger(logger) and (logger is not None or rates.is_scheduler(optimizer)):
+    is_logger_left_out = logger is not None or rates.is_scheduler(optimizer)
+    if is_logger_left_out and not _calls.is_logger(logger):
         logger, optimizer, lr_scheduler = None, logger, optimizer or lr_scheduler
     with _calls.logging_to(logger):
-        checkpoint = _calls.start(_calls.settings_of(config), model, optimizer)
+        checkpoint = _calls.start(_settings_of(config), model, optimizer)
         if checkpoint is None:
             return {}
         attached = any(lr_scheduler is each for each in adapters.schedulers_of(optimizer))
@@ -56,20 +61,32 @@ def init_model(
 
 
 def load_model(
-    config: Mapping[str, Any], model: Any, optimizer: Any = None, model_type: str = "det"
+    config: Mapping[str, Any],
+    model: Any,
+    optimizer: Any = None,
+    model_type: str = "det",
+    ema: Any = None,
 ) -> dict[str, Any]:
-    """Like `init_model`. The result also has `is_float16`: whether the stored weights were."""
-    from ppckpt.compat.trainers.paddleocr import postpone
+    """Like `init_model`. The result also has `is_float16`: whether the stored weights were.
+
+    Only PaddleOCR's own trainer resumes an `ema`.
+    """
+    from ppckpt.hooks.paddleocr_loading import Load, postpone
 
     _refuse_paddlenlp(config, model_type)
-    if postpone(lambda config: _load_model(config, model, optimizer), config, optimizer):
+    if postpone(Load(lambda config: _load_model(config, model, optimizer), config), optimizer):
         return {}
     with _calls.logging_to(_calls.trainers_logger("ppocr")):
-        return _load_model(config, model, optimizer)
+        resumed = _load_model(config, model, optimizer)
+        if ema is not None and "start_epoch" in resumed:
+            _calls.log.warning("load_model does not restore ema, which starts afresh.")
+        return resumed
 
 
 def _load_model(config: Mapping[str, Any], model: Any, optimizer: Any) -> dict[str, Any]:
-    settings = _calls.settings_of(config)
+    settings = _settings_of(config)
+    if optimizer is None and not settings.checkpoints:  # No training would fill new labels' rows.
+        settings = dataclasses.replace(settings, labels=None, pretrained_labels=None)
     if optimizer is None and settings.checkpoints and _is_float16(settings.checkpoints):
         # Export and evaluation put such weights into a float32 model, and a resume never casts.
         load_pretrained(model, settings.checkpoints, strict=True)
@@ -110,7 +127,10 @@ def save_model(*args: Any, **kwargs: Any) -> None:
     has_config = "config" in kwargs or (len(args) > 4 and isinstance(args[4], Mapping | None))
     if not args and "model" in kwargs:
         kwargs["net"] = kwargs.pop("model")
-    (_save_with_config if has_config else _save)(*args, **kwargs)
+    if has_config:
+        _save_with_config(*args, **kwargs)
+    else:
+        _save(*args, **kwargs)
 
 
 def _save(
@@ -123,7 +143,7 @@ def _save(
     **states: Any,
 ) -> None:
     with _calls.logging_to(logger):
-        checkpoint = api.save_once(net, optimizer, model_path, [prefix], states)
+        checkpoint = api.save_with_session(net, optimizer, model_path, [prefix], states)
         if is_best and checkpoint.save_seconds is not None:
             _calls.log.info("%s is the best model so far.", checkpoint.path)
 
@@ -138,9 +158,11 @@ def _save_with_config(
     prefix: str = "ppocr",
     **states: Any,
 ) -> None:
+    from ppckpt import sessions
+
     _refuse_paddlenlp(config or {})
-    if config and memory_of(net).settings is None:
-        memory_of(net).settings = _calls.settings_of(config)
+    if config and not sessions.was_started(net):
+        sessions.remember_settings(net, _settings_of(config))
     write_model_info(config, model_path, prefix, states)
     _save(net, optimizer, model_path, logger, is_best, prefix, **states)
     if prefix == "best_accuracy":
@@ -155,6 +177,21 @@ def write_model_info(config: Any, folder: PathLike, prefix: str, states: dict[st
     if prefix != "latest":
         update = importlib.import_module("ppocr.utils.save_load").update_train_results
         update(config, prefix, info, done_flag=states.pop("done_flag", False))
+
+
+def labels_of(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the key `labels` for a recognition model with a dictionary, and otherwise no key."""
+    section = config.get("Global") or {}
+    path = section.get("character_dict_path")
+    is_recognition = (config.get("Architecture") or {}).get("model_type") == "rec"
+    if is_recognition and path and not section.get("labels"):
+        with contextlib.suppress(CheckpointError):  # PaddleOCR has its own error for a bad path.
+            return {"labels": read_dictionary(path, space=bool(section.get("use_space_char")))}
+    return {}
+
+
+def _settings_of(config: Mapping[str, Any]) -> Settings:
+    return _calls.settings_of(config, **(labels_of(config) if isinstance(config, Mapping) else {}))
 
 
 def _is_float16(path: PathLike) -> bool:
@@ -176,7 +213,7 @@ def _refuse_paddlenlp(config: Mapping[str, Any], model_type: str | None = None) 
 
 
 def _restore_scheduler(scheduler: Any, checkpoint: Checkpoint) -> None:
-    """For a scheduler that no optimizer restores. Its position is among the optimizer's state."""
+    """Restore a scheduler that belongs to no optimizer, from the saved optimizer's state."""
     from ppckpt.runtime import rates
 
     def read(contents: Contents) -> Any:
@@ -197,4 +234,5 @@ def _restore_scheduler(scheduler: Any, checkpoint: Checkpoint) -> None:
         )
 
 
-trainers.hook_suite("paddleocr")
+hook_suite("paddleocr")
+hook_suite("paddleocr_loading")

@@ -11,6 +11,8 @@ logger = logging.getLogger("ppckpt")
 
 def apply_override(config: dict[str, Any], override: str) -> None:
     dotted, equals, text = override.partition("=")
+    if override in ("-o", "--opt"):
+        raise ConfigError(f"Overrides have the form Section.key=value here. Leave {override} out.")
     steps = [step.strip() for step in dotted.split(".")]
     if not equals or not all(steps) or len(steps) > yaml_reader.MAX_DEPTH:
         raise ConfigError(

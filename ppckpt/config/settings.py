@@ -3,60 +3,28 @@
 import logging
 import reprlib
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from ppckpt.config import keys, values
 from ppckpt.errors import ConfigError
 
 logger = logging.getLogger("ppckpt")
 
-_ZERO_MEANS_OFF = (
-    "save_epoch_step",
-    "save_batch_step",
-    "save_seconds",
-    "keep_checkpoint_max",
-    "keep_every",
-    "keep_hours",
-)
-_ONE_PER_SOURCE = ("load_static_weights", "pretrained_into", "pretrained_sha256")
+_DEFAULTS = keys.GlobalKeys()
 
 
 @dataclass(frozen=True)
-class Settings:
-    """What a config asks of ppckpt. docs/config.md describes each key."""
+class Settings(keys.GlobalKeys):
+    """What a config asks of ppckpt.
 
-    checkpoints: str | None = None
-    auto_resume: bool = False
-    pretrained_model: tuple[str, ...] = ()
-    # These three have one entry for each entry of pretrained_model.
-    load_static_weights: tuple[bool | None, ...] = ()
-    pretrained_into: tuple[str | None, ...] = ()
-    pretrained_sha256: tuple[str | None, ...] = ()
-    pretrained_extra: str | None = None
-    ignore_params: tuple[str, ...] = ()
-    rename_params: dict[str, str] = field(default_factory=dict)
-    pretrained_strict: bool = False
-    save_model_dir: str | None = None
-    save_epoch_step: int | None = None
-    save_batch_step: int | None = None
-    save_seconds: float | None = None
-    keep_checkpoint_max: int | None = None
-    keep_best: int = 0
-    keep_every: int | None = None
-    keep_hours: float | None = None
-    main_indicator: str | None = None
-    main_indicator_mode: Literal["max", "min"] = "max"
-    async_save: bool = False
-    snapshot: Literal["host", "device"] = "host"
-    save_frozen: Literal["always", "once"] = "always"
-    check_finite: bool = False
-    use_visualdl: bool = False
-    seed: int | None = None
-    epoch_num: int | None = None
-    lr_on_resume: Literal["saved", "config", "restart"] = "saved"
-    fresh_state: tuple[str, ...] = ()
-    allow_classes: tuple[str, ...] = ()
+    Attributes:
+        given: The keys that the config set. The others have their defaults.
+        config: The whole config, if there was one.
+    """
+
+    given: frozenset[str] = field(default=frozenset(), compare=False)
+    config: Mapping[str, Any] | None = field(default=None, compare=False, repr=False)
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> "Settings":
@@ -64,13 +32,26 @@ class Settings:
         section = global_section(config)
         _warn_of_stray_keys(config, section)
         given = _under_main_spellings(read_known_keys(section))
-        for key in _ZERO_MEANS_OFF:
-            given[key] = given.get(key) or None
-        if isinstance(given.get("fresh_state"), bool):
-            given["fresh_state"] = ".*" if given["fresh_state"] else None
-        for key in ("ignore_params", "fresh_state", "allow_classes"):
-            given[key] = tuple(item for item in _as_list(given.get(key)) if item is not None)
-        return cls(**{**given, **_pretrained_sources(given)})
+        fields = {name: _as_field(name, value) for name, value in given.items()}
+        fields |= _pretrained_sources(given)
+        return cls(**fields, given=frozenset(given), config=config)
+
+    @classmethod
+    def from_arguments(cls, **arguments: Any) -> "Settings":
+        """Check the arguments of a call, each of which has the name of a key."""
+        fields = {name: _as_field(name, _read(name, arguments[name], name)) for name in arguments}
+        return cls(**fields)
+
+    def updated_by(self, later: "Settings") -> "Settings":
+        """These settings, with each key that `later` was given taken from there."""
+        changes = {name: getattr(later, name) for name in later.given}
+        given = self.given | later.given
+        return replace(
+            self,
+            **changes,
+            given=given,
+            config=later.config if later.save_model_dir else self.config or later.config,
+        )
 
 
 def global_section(config: object) -> Mapping[str, Any]:
@@ -87,18 +68,32 @@ def global_section(config: object) -> Mapping[str, Any]:
 
 def read_known_keys(section: Mapping[str, Any]) -> dict[str, Any]:
     """Return the plain form of each of our keys in the section, under the spelling it has there."""
-    known = {}
-    for spelling, value in section.items():
-        if spelling not in keys.SPELLINGS:
-            continue
-        read = keys.READERS[keys.SPELLINGS[spelling]]
-        try:
-            known[spelling] = None if values.is_unset(value) else read(value)
-        except values.Expected as expected:
-            raise ConfigError(
-                f"Global.{spelling} is {reprlib.repr(value)}, but it must be {expected}."
-            ) from None
-    return known
+    return {
+        spelling: None if values.is_unset(value) else _read(spelling, value, f"Global.{spelling}")
+        for spelling, value in section.items()
+        if spelling in keys.SPELLINGS
+    }
+
+
+def _read(spelling: str, value: Any, name_in_error: str) -> Any:
+    try:
+        return keys.KEYS[keys.SPELLINGS[spelling]].read(value)
+    except values.Expected as expected:
+        raise ConfigError(
+            f"{name_in_error} is {reprlib.repr(value)}, but it must be {expected}."
+        ) from None
+
+
+def _as_field(name: str, value: Any) -> Any:
+    """Turn a key's plain value into the form that `Settings` holds."""
+    default = getattr(_DEFAULTS, name)
+    if keys.KEYS[name].zero_is_off and not value:
+        return default
+    if not isinstance(default, tuple):
+        return value
+    if isinstance(value, bool):  # In the place of patterns, it means all or none.
+        return (".*",) if value else ()
+    return tuple(item for item in _as_list(value) if item is not None)
 
 
 def _under_main_spellings(known: Mapping[str, Any]) -> dict[str, Any]:
@@ -128,7 +123,7 @@ def _pretrained_sources(given: Mapping[str, Any]) -> dict[str, tuple[Any, ...]]:
     sources = _as_list(given.get("pretrained_model"))
     used = [place for place, source in enumerate(sources) if source is not None]
     columns = {"pretrained_model": sources}
-    for key in _ONE_PER_SOURCE:
+    for key in (name for name, declared in keys.KEYS.items() if declared.per_source):
         value = given.get(key)
         if not isinstance(value, list) or not value:
             value = [None if value == [] else value] * len(sources)

@@ -75,6 +75,16 @@ def name(value: object) -> str:
     raise Expected("a name")
 
 
+def labels(value: object) -> str | tuple[str, ...]:
+    """A file of labels, or the labels themselves. A label may be a space, or the word none."""
+    if isinstance(value, list | tuple) and all(isinstance(label, str) for label in value):
+        return tuple(value)
+    try:
+        return path(value)
+    except Expected:
+        raise Expected("the path of a dictionary or a label list, or a list of texts") from None
+
+
 def class_name(value: object) -> str:
     if isinstance(value, str) and re.fullmatch(r"\w+(\.\w+)+", value.strip()):
         return value.strip()
@@ -87,7 +97,9 @@ def sha256(value: object) -> str:
     raise Expected("a SHA-256 of 64 hexadecimal digits")
 
 
-def pattern(value: object) -> str:
+def pattern(value: object) -> Any:
+    if isinstance(value, re.Pattern) and isinstance(value.pattern, str):
+        return value
     if not isinstance(value, str):
         raise Expected("a regular expression")
     try:

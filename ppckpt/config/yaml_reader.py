@@ -125,10 +125,24 @@ def _check_nodes(root: yaml.Node, source: str) -> None:
             if node not in mappings_seen:
                 mappings_seen.add(node)
                 _warn_of_repeated_keys(node, source)
+        elif isinstance(node, yaml.SequenceNode) and node.flow_style:
+            _warn_of_wide_commas(node, source)
         found += len(children)
         if found > MAX_VALUES:
             raise ConfigError(f"with its aliases written out it has over {MAX_VALUES:,} values.")
         pending += [(child, depth + 1) for child in children]
+
+
+def _warn_of_wide_commas(node: yaml.Node, source: str) -> None:
+    for item in node.value:
+        is_unquoted = isinstance(item, yaml.ScalarNode) and not item.style
+        if is_unquoted and "\uff0c" in item.value.strip("\uff0c"):
+            logger.warning(
+                "%s: %r is one item of its list, since a full-width comma separates nothing. "
+                "Write ',' in its place, or put the item in quotes.",
+                source,
+                item.value,
+            )
 
 
 def _check_scalar(node: yaml.ScalarNode) -> None:

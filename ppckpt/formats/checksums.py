@@ -13,7 +13,7 @@ from ppckpt.storage.base import blocks_in
 
 BLOCK_BYTES = 1 << 20
 DIGEST_CHARS = 16
-_STEP_BYTES = 1 << 20  # So much stays in the processor's cache between a copy and its hash.
+_STEP_BYTES = 1 << 20  # This much stays in the processor's cache between copy and hash.
 _STEPS_PER_JOB = 4
 _READ_ATTEMPTS = 5
 _CHANGED = "it was overwritten or cut while it was being read"
@@ -45,7 +45,7 @@ class HashingWriter:
             self._output.write(step)
 
     def digests(self) -> str:
-        """Those of all blocks, joined."""
+        """The digests of all blocks written so far, as one string."""
         last = self._hasher.hexdigest() if self._room < self._block_bytes else ""
         return "".join(self._digests) + last
 
@@ -82,7 +82,7 @@ class CheckedFile(File):
         self._check(spans)
 
     def _check(self, spans: Iterable[Span]) -> Entry | None:
-        """Returns the status for which these spans, and all earlier ones, are known to be sound."""
+        """Hash the spans' blocks as needed. Returns the file status that the result holds for."""
         status = self._file.stat()
         if self._unchecked or status != self._status:
             with self._lock:
@@ -97,15 +97,15 @@ class CheckedFile(File):
 
     def _hash(self, blocks: list[int]) -> None:
         # Mapping the file would spare a copy, but a cut meanwhile would end in SIGBUS.
-        steps, size, own = self._steps(blocks), self._block_bytes, threading.local()
+        steps, size, per_thread = self._steps(blocks), self._block_bytes, threading.local()
         longest = max(stop - start for start, stop in steps)
 
         def compare(first: int) -> None:
-            if not hasattr(own, "scratch"):
+            if not hasattr(per_thread, "scratch"):
                 # On a page boundary: the kernel's copy can be three times slower just past one.
-                own.scratch = memoryview(mmap.mmap(-1, longest))
+                per_thread.scratch = memoryview(mmap.mmap(-1, longest))
             for start, stop in steps[first : first + _STEPS_PER_JOB]:
-                data = own.scratch[: stop - start]
+                data = per_thread.scratch[: stop - start]
                 self._file.read_into(start, data)
                 for at in range(start, stop, size):
                     found = digest(data[at - start : at - start + size])
@@ -129,7 +129,7 @@ class CheckedFile(File):
 
 
 class WatchedFile(File):
-    """Another program's file. With no checksums to go by, any write to it ends the reading."""
+    """Another program's file. It has no checksums, so a read fails once the file has changed."""
 
     def __init__(self, file: File) -> None:
         self.name = file.name

@@ -4,20 +4,25 @@ import functools
 import json
 import math
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ppckpt.concurrency import collector_paused
-from ppckpt.errors import CorruptCheckpointError
+from ppckpt.errors import CorruptCheckpointError, SaveError
+from ppckpt.formats import packed
 from ppckpt.formats.checksums import digest
 from ppckpt.formats.pickles.allowed import checked_shape
 from ppckpt.formats.pickles.indexed import FORMAT_VERSION, Fingerprint, check_version, checked_dtype
 from ppckpt.tensors import Shape, on_axis, resized
+from ppckpt.tensors.interleaving import Interleaving
 from ppckpt.tensors.pieces import ShardedTensor
 from ppckpt.tensors.regions import Region, cover_flaw
 
-NEWEST_VERSION = 2
+NEWEST_VERSION = 3
+MAX_BYTES = 256 << 20  # No release reads a larger one.
+# Up to this many pieces are listed one by one, as older releases need. That takes a few MB.
+_MAX_LISTED_PIECES = 100_000
 SAVE_ID = re.compile(r"[0-9a-f]{16}-\d{1,12}")
 MEMBER_SUFFIX = re.compile(r"\.(pdparams|pdopt|states|pdstates|pdema|pdrank\d{1,9})")
 _KEY_TYPES = {"weights": [str], "extras": [str, str], "optimizer": [int, str, str]}
@@ -25,6 +30,8 @@ _KEY_TYPES = {"weights": [str], "extras": [str, str], "optimizer": [int, str, st
 
 @dataclass(frozen=True)
 class Manifest:
+    """The content of `NAME.manifest.json`. docs/format.md describes each field."""
+
     save_id: str
     sequence: int  # Its place in the directory's commit order.
     created: float
@@ -39,7 +46,9 @@ class Manifest:
 
     @property
     def version(self) -> int:
-        """The oldest format that can say it, so that as many releases as possible read it."""
+        """The oldest format that can hold this manifest, so that the most releases read it."""
+        if any(tensor.interleaving or _is_packed(tensor) for tensor in self.sharded):
+            return 3
         return 2 if self.frozen or any(_only_axis(tensor) is None for tensor in self.sharded) else 1
 
     @property
@@ -72,7 +81,8 @@ def _checksum_line(body: bytes) -> bytes:
 @collector_paused()
 def dump_manifest(manifest: Manifest) -> bytes:
     version = manifest.version
-    return dump_checksummed(
+    dump_shards = _dump_format_1_shards if version == 1 else _dump_splits_and_shards
+    data = dump_checksummed(
         {
             "version": version,
             "save": manifest.save_id,
@@ -87,9 +97,15 @@ def dump_manifest(manifest: Manifest) -> bytes:
             },
             "notes": manifest.notes,
             **({"frozen": manifest.frozen._asdict()} if manifest.frozen else {}),
-            **(_on_one_axis if version == 1 else _in_regions)(manifest.sharded),
+            **dump_shards(manifest.sharded),
         }
     )
+    if len(data) > MAX_BYTES:
+        raise SaveError(
+            f"its manifest would have {len(data):,} bytes, and a reader takes only {MAX_BYTES:,}. "
+            "Split the state into fewer pieces, or save it as several checkpoints"
+        )
+    return data
 
 
 @collector_paused()
@@ -112,8 +128,8 @@ def parse_manifest(data: bytes, name: str) -> Manifest:
                 suffix: Fingerprint(_count(fingerprint["size"]), str(fingerprint["digest"]))
                 for suffix, fingerprint in fields["members"].items()
             },
-            tuple(_parsed_tensors(fields)),
-            frozen=_frozen(**fields["frozen"]) if "frozen" in fields else None,
+            tuple(_parse_shards(fields, name)),
+            frozen=_parse_frozen(**fields["frozen"]) if "frozen" in fields else None,
             notes=dict(fields.get("notes", {})),
         )
     except (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError) as e:
@@ -124,7 +140,7 @@ def parse_manifest(data: bytes, name: str) -> Manifest:
         ) from e
 
 
-def _frozen(size: Any, digest: Any) -> Fingerprint:
+def _parse_frozen(size: Any, digest: Any) -> Fingerprint:
     if not re.fullmatch(r"[0-9a-f]{16}", digest):
         raise ValueError("the hash of its frozen weights is not one")
     return Fingerprint(_count(size), digest)
@@ -138,24 +154,26 @@ def _count(value: Any) -> int:
 
 def _only_axis(tensor: ShardedTensor) -> int | None:
     """The axis by which format 1 can describe the pieces, if there is one."""
-    return None if tensor.fused else _cut_axis(tensor.shape, tensor.regions)
+    return None if tensor.fixed_layout else _cut_axis(tensor.shape, tensor.regions)
 
 
 @functools.lru_cache(maxsize=64)
-def _cut_axis(shape: Shape, regions: tuple[Region, ...]) -> int | None:
+def _cut_axis(shape: Shape, regions: Sequence[Region]) -> int | None:
     if not shape or any(region.flat for region in regions):
         return None
     if not regions:
         return shape.index(0)
     axes = [a for a, length in enumerate(shape) if any(r.shape[a] < length for r in regions)]
-    return None if len(axes) > 1 else sum(axes)
+    if len(axes) > 1:
+        return None
+    return axes[0] if axes else 0
 
 
-def _described(tensor: ShardedTensor) -> dict[str, Any]:
+def _common_fields(tensor: ShardedTensor) -> dict[str, Any]:
     return {"key": tensor.key, "name": tensor.name, "dtype": tensor.dtype, "shape": tensor.shape}
 
 
-def _on_one_axis(tensors: tuple[ShardedTensor, ...]) -> dict[str, Any]:
+def _dump_format_1_shards(tensors: tuple[ShardedTensor, ...]) -> dict[str, Any]:
     entries = []
     for tensor in tensors:
         axis = _only_axis(tensor) or 0
@@ -163,25 +181,70 @@ def _on_one_axis(tensors: tuple[ShardedTensor, ...]) -> dict[str, Any]:
             (rank, position, region.offset[axis], region.shape[axis])
             for rank, position, region in zip(tensor.ranks, tensor.positions, tensor.regions)
         ]
-        entries.append(_described(tensor) | {"axis": axis, "parts": parts})
+        entries.append(_common_fields(tensor) | {"axis": axis, "parts": parts})
     return {"sharded": entries}
 
 
-def _in_regions(tensors: tuple[ShardedTensor, ...]) -> dict[str, Any]:
-    """Tensors that are cut alike share one entry of `splits`."""
-    splits: dict[tuple[Region, ...], int] = {}
-    entries = [
-        _described(tensor)
-        | {"split": splits.setdefault(tensor.regions, len(splits))}
-        | {"ranks": tensor.ranks, "positions": tensor.positions}
-        | ({"fused": tensor.fused} if tensor.fused else {})
-        for tensor in tensors
-    ]
-    return {"splits": list(splits), "sharded": entries}
+def _is_packed(tensor: ShardedTensor) -> bool:
+    return isinstance(tensor.regions, packed.Packed)
 
 
-def _parsed_tensors(fields: dict[str, Any]) -> Iterator[ShardedTensor]:
-    splits = [tuple(_region(*region) for region in split) for split in fields.get("splits", ())]
+def packed_if_large(tensors: tuple[ShardedTensor, ...]) -> tuple[ShardedTensor, ...]:
+    """Pack the tensors' lists of pieces, if listing them would make a large manifest."""
+    if sum(len(tensor.regions) for tensor in tensors) <= _MAX_LISTED_PIECES:
+        return tensors
+    pack_regions = functools.cache(packed.pack_regions)
+
+    def pack(tensor: ShardedTensor) -> ShardedTensor:
+        return replace(
+            tensor,
+            ranks=packed.pack_counts(tensor.ranks),
+            positions=packed.pack_counts(tensor.positions),
+            regions=pack_regions(tensor.regions, tensor.shape),
+        )
+
+    return tuple(pack(tensor) if len(tensor.regions) > 1 else tensor for tensor in tensors)
+
+
+def _dump_splits_and_shards(tensors: tuple[ShardedTensor, ...]) -> dict[str, Any]:
+    """The fields of formats 2 and 3. Tensors that are cut alike share one entry of `splits`."""
+    splits: dict[Sequence[Region], int] = {}
+    entries = []
+    for tensor in tensors:
+        entry = _common_fields(tensor)
+        entry["split"] = splits.setdefault(tensor.regions, len(splits))
+        entry["ranks"], entry["positions"] = _dump_list(tensor.ranks), _dump_list(tensor.positions)
+        if tensor.fixed_layout:
+            entry["fused"] = tensor.fixed_layout
+        if tensor.interleaving:
+            entry["interleaving"] = tensor.interleaving._asdict()
+        entries.append(entry)
+    return {"splits": list(map(_dump_list, splits)), "sharded": entries}
+
+
+def _dump_list(items: Sequence[Any]) -> Any:
+    if isinstance(items, packed.Packed):
+        return {"length": len(items), "steps": items.text}
+    return items
+
+
+def _parse_shards(fields: dict[str, Any], file_name: str) -> Iterator[ShardedTensor]:
+    @functools.cache
+    def split(index: int, shape: Shape) -> Sequence[Region]:
+        stored = fields["splits"][index]
+        if isinstance(stored, dict):
+            length = _count(stored["length"])
+            return packed.regions_in(str(stored["steps"]), length, shape, file_name)
+        return _covering(shape, tuple(_region(*region) for region in stored))
+
+    def counts(stored: Any) -> Sequence[int]:
+        if isinstance(stored, dict):
+            return packed.counts_in(str(stored["steps"]), _count(stored["length"]), file_name)
+        return _counts(stored)
+
+    ranks: Sequence[int]
+    positions: Sequence[int]
+    regions: Sequence[Region]
     for entry in fields["sharded"]:
         key, name, shape = entry["key"], str(entry["name"]), checked_shape(entry["shape"])
         if [type(item) for item in key[1:]] != _KEY_TYPES[key[0]]:
@@ -189,18 +252,38 @@ def _parsed_tensors(fields: dict[str, Any]) -> Iterator[ShardedTensor]:
         if fields["version"] == 1:
             columns = zip(*entry["parts"], strict=True) if entry["parts"] else [()] * 4
             ranks, positions, offsets, lengths = map(_counts, columns)
-            regions = _along(shape, _count(entry["axis"]), offsets, lengths)
+            regions = _regions_along(shape, _count(entry["axis"]), offsets, lengths)
         else:
-            ranks, positions = _counts(entry["ranks"]), _counts(entry["positions"])
-            regions = splits[_count(entry["split"])]
-        if flaw := cover_flaw(shape, regions):
-            raise ValueError(f"the shards of {name} do not fit: {flaw}")
-        if len(set(zip(ranks, positions, strict=True))) != len(regions) or len(ranks) > len(
-            regions
-        ):
+            ranks, positions = counts(entry["ranks"]), counts(entry["positions"])
+            regions = split(_count(entry["split"]), shape)
+        is_listed = isinstance(ranks, tuple)
+        has_repeats = is_listed and len(set(zip(ranks, positions))) < len(ranks)
+        if has_repeats or not len(ranks) == len(positions) == len(regions):
             raise ValueError(f"a shard of {name} is listed twice, or not at all")
-        dtype, fused = checked_dtype(entry["dtype"]), str(entry.get("fused", "")) or None
-        yield ShardedTensor(tuple(key), name, dtype, shape, ranks, positions, regions, fused)
+        yield ShardedTensor(
+            tuple(key),
+            name,
+            checked_dtype(entry["dtype"]),
+            shape,
+            ranks,
+            positions,
+            regions,
+            str(entry.get("fused", "")) or None,
+            _interleaving(shape, **entry["interleaving"]) if "interleaving" in entry else None,
+        )
+
+
+def _covering(shape: Shape, regions: tuple[Region, ...]) -> tuple[Region, ...]:
+    if flaw := cover_flaw(shape, regions):
+        raise ValueError(f"the shards of a tensor of shape {list(shape)} do not fit: {flaw}")
+    return regions
+
+
+def _interleaving(shape: Shape, axis: Any, runs: Any) -> Interleaving:
+    found = Interleaving(_count(axis), tuple((_count(start), _count(n)) for start, n in runs))
+    if not found.covers(shape[axis]):
+        raise ValueError("the parts of a fused weight do not fit")
+    return found
 
 
 def _counts(values: Any) -> tuple[int, ...]:
@@ -215,10 +298,11 @@ def _region(offset: Any, shape: Any, flat: Any) -> Region:
 
 
 @functools.lru_cache(maxsize=64)
-def _along(shape: Shape, axis: int, offsets: Shape, lengths: Shape) -> tuple[Region, ...]:
+def _regions_along(shape: Shape, axis: int, offsets: Shape, lengths: Shape) -> tuple[Region, ...]:
     if axis >= len(shape):
         raise ValueError("a tensor is split on an axis that it lacks")
-    return tuple(
+    regions = tuple(
         Region(on_axis(len(shape), axis, offset), resized(shape, axis, length))
         for offset, length in zip(offsets, lengths)
     )
+    return _covering(shape, regions)

@@ -11,7 +11,6 @@ from ppckpt.formats.pickles.indexed import PickleFile
 from ppckpt.formats.pickles.limits import MAX_KEY_CHARS
 from ppckpt.storage import File
 from ppckpt.tensors import FileTensor, Tensor, concatenated, reshaped
-from ppckpt.tensors.trees import tensors_in
 
 NAME_TABLE = "StructuredToParameterName@@"
 SCHEDULER = "LR_Scheduler"
@@ -20,13 +19,11 @@ MASTER_WEIGHTS = "master_weights"
 TENSOR_TAG = "paddle.Tensor"
 _NESTED = (Tensor, dict)
 _SPLIT_TABLE = "UnpackBigParamInfor@@"
-# Keys under which training scripts commonly nest a model's state.
-_MODEL_KEYS = ("model", "state_dict", "model_state_dict", "model_state", "net", "module")
 _FRAMEWORKS = ("paddle", "torch", "unknown")
 
 
 def is_named_tensor(value: Any) -> bool:
-    """Outside a flat state dict, Paddle stores a tensor as `(name, array)`."""
+    """Whether this is `(name, array)`, as Paddle stores a tensor outside a flat state dict."""
     return (
         type(value) is tuple
         and len(value) == 2
@@ -49,7 +46,7 @@ def without_layout(value: Any, file: File) -> Any:
     if isinstance(value, dict):
         return {
             key: item if type(item) is FileTensor else without_layout(item, file)
-            for key, item in _joined(value, file).items()
+            for key, item in _with_slices_joined(value, file).items()
             if key != NAME_TABLE
         }
     if is_named_tensor(value):
@@ -59,24 +56,9 @@ def without_layout(value: Any, file: File) -> Any:
     return value
 
 
-def model_key(value: dict[Any, Any]) -> str | None:
-    """The key under which a training script nested the weights, if it did."""
-    return next((key for key in _MODEL_KEYS if isinstance(value.get(key), dict)), None)
-
-
-def nested_extras(value: Any, file: File) -> dict[str, Any]:
-    """The other state dicts that a training script put beside the model's, such as its EMA's."""
-    model = model_key(value) if isinstance(value, dict) else None
-    others = {} if model is None else without_layout({**value, model: None}, file)
-    return {
-        str(key): state
-        for key, state in others.items()
-        if isinstance(state, dict) and tensors_in(state) and not str(key).startswith("optim")
-    }
-
-
-def read_weights(pickle: PickleFile) -> Weights:
-    value, file = pickle.value, pickle.file
+def read_weights(pickle: PickleFile, part: dict[Any, Any] | None = None) -> Weights:
+    """The tensors of a pickle, or of the `part` of it that holds the weights."""
+    value, file = pickle.value if part is None else part, pickle.file
     if is_named_tensor(value):
         return Weights({value[0]: value[1]}, {value[0]: value[0]}, by_variable=True)
     if not isinstance(value, dict):
@@ -84,8 +66,6 @@ def read_weights(pickle: PickleFile) -> Weights:
         raise MismatchError(
             f"{file.name} holds a {kind}, not named weights. Save a state dict instead."
         )
-    nested = None if pickle.fingerprint else model_key(value)
-    value = value if nested is None else value[nested]
     weights = Weights({}, use_order=pickle.meta.get("use_order"))
     collect(value, weights, file)
     if not pickle.fingerprint:
@@ -96,11 +76,13 @@ def read_weights(pickle: PickleFile) -> Weights:
         weights.framework = pickle.meta["framework"]
     elif pickle.fingerprint and value.get(NAME_TABLE) == {}:  # Converted by ppckpt 1.0.
         weights.framework = framework_of(weights.tensors) or "paddle"
+    if isinstance(pickle.meta.get("record"), dict):
+        weights.record = pickle.meta["record"]
     return weights
 
 
 def as_paddle_means(tensor: Tensor) -> Tensor:
-    """Paddle has no uint16: in its files, that is bfloat16."""
+    """Mark a uint16 tensor as bfloat16, which is what that type means in Paddle's files."""
     if tensor.dtype == "uint16":
         tensor.dtype = "bfloat16"
     return tensor
@@ -115,7 +97,7 @@ def collect(value: dict[Any, Any], weights: Weights, file: File, prefix: str = "
         weights.tensors.pop(NAME_TABLE, None)
         weights.names.update(table)
         return
-    for key, item in _joined(value, file).items():
+    for key, item in _with_slices_joined(value, file).items():
         name = table.get(key)
         if is_named_tensor(item):
             name, item = item
@@ -144,8 +126,8 @@ def _is_flat(value: dict[Any, Any], table: dict[Any, Any]) -> bool:
     )
 
 
-def _joined(value: dict[Any, Any], file: File) -> dict[Any, Any]:
-    """Below protocol 4, Paddle splits a tensor of over 1 GiB into flat slices."""
+def _with_slices_joined(value: dict[Any, Any], file: File) -> dict[Any, Any]:
+    """Join the flat slices into which Paddle splits a tensor of over 1 GiB below protocol 4."""
     if _SPLIT_TABLE not in value:
         return value
     value = dict(value)

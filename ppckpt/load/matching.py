@@ -1,10 +1,7 @@
 """Decides which stored tensor belongs to which weight. It reads no values and changes nothing."""
 
-import re
-from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from ppckpt.errors import ConfigError, MismatchError, some_of
 from ppckpt.formats.contents import Weights
@@ -14,75 +11,122 @@ from ppckpt.runtime.live import LiveTensor
 from ppckpt.runtime.model import Model
 from ppckpt.runtime.wrappers import without_wrappers
 from ppckpt.tensors.generated_names import is_rate_variable
-
-_MAX_PREFIX_PARTS = 16
+from ppckpt.weights.keys import expected_keys, find_prefix
+from ppckpt.weights.kinds import Kinds, spell_as_torch
 
 
 @dataclass
 class Match:
-    scope: list[str]  # The model's keys that the source was meant for.
-    pairs: dict[str, str]  # From the model's key to the file's.
-    ignored: list[str]
-    unexpected: list[str]
-    by_variable: bool
-    seen: list[str]  # Every name that a pattern could have met.
+    scope: list[str] = field(default_factory=list)  # The model's keys that the source is for.
+    pairs: dict[str, str] = field(default_factory=dict)  # From the model's key to the file's.
+    ignored: list[str] = field(default_factory=list)  # Keys of either side.
+    unexpected: list[str] = field(default_factory=list)  # The file's keys.
+    # For each of the model's keys that found no tensor, the name that was looked for.
+    sought: dict[str, str] = field(default_factory=dict)
+    by_variable: bool = False
+    seen: list[str] = field(default_factory=list)  # Every name that a pattern could have met.
     notes: list[str] = field(default_factory=list)
-    doubts: list[str] = field(default_factory=list)  # Notes that deserve a warning.
+    warnings: list[str] = field(default_factory=list)
 
 
 def match(
-    weights: Weights,
-    model: Model,
-    request: Request,
-    source: str,
-    torch_keys: Mapping[str, str] | None = None,
+    weights: Weights, model: Model, request: Request, source: str, torch_kinds: Kinds | None = None
 ) -> Match:
-    """With `torch_keys`, the file is PyTorch's, and those are the model's keys there."""
+    """Pair a file's tensors with a model's weights. With `torch_kinds`, the file is PyTorch's."""
     if request.exact and not model.by_variable and weights.tensors.keys() == model.weights.keys():
-        return Match([], {key: key for key in model.weights}, [], [], False, [])
-    scope = _scope(model, request.into)
-    stored = _renamed(weights, request, source)
-    if request.exact:
-        bare = {name: without_wrappers(name) for name in stored.keys() - scope.keys()}
-        bare = {old: new for old, new in bare.items() if new in scope and new not in stored}
-        stored = {bare.get(name, name): key for name, key in stored.items()}
-    notes: list[str] = []
-    doubts: list[str] = []
-    by_variable = model.by_variable if request.by_name is None else request.by_name
-    if not by_variable:
-        found = (
-            {key: key for key in scope if key in stored}
-            if request.exact
-            else _by_key(stored, scope, request, source, notes, torch_keys or {})
+        return Match(pairs={key: key for key in model.weights})
+    return _Matcher(weights, model, request, source).match(torch_kinds)
+
+
+class _Matcher:
+    """Here a name is a key of the file after the request's renames."""
+
+    def __init__(self, weights: Weights, model: Model, request: Request, source: str) -> None:
+        self._weights, self._model, self._request, self._source = weights, model, request, source
+        self._scope = _weights_under(model, request.into)
+        self._stored = _rename(weights, request, source)  # From each name to the file's key.
+        if request.exact:
+            self._stored = _as_this_job_spells(self._stored, weights, self._scope)
+        self._match = Match(scope=list(self._scope))
+
+    def match(self, torch_kinds: Kinds | None) -> Match:
+        request, result = self._request, self._match
+        result.by_variable = self._model.by_variable if request.by_name is None else request.by_name
+        names = {} if result.by_variable else self._pair_by_key(torch_kinds)
+        if not names and request.by_name is None and self._weights.by_variable:
+            result.by_variable = True
+        if result.by_variable:
+            result.sought = {}
+            names = match_variables(
+                self._stored, self._weights, self._scope, self._model, request, result.warnings
+            )
+        self._sort_weights(names)
+        self._sort_spare_tensors(names)
+        if request.ignore or request.rename:
+            result.seen = [*self._scope, *self._stored, *self._weights.tensors]
+            result.seen += map(self._variable_name, self._scope)
+        return result
+
+    def _pair_by_key(self, torch_kinds: Kinds | None) -> dict[str, str]:
+        """Return the name for each of the model's keys that has one."""
+        request, stored = self._request, self._stored
+        if request.exact:
+            return {key: key for key in self._scope if key in stored}
+        spelt = {key: key for key in self._scope}
+        if torch_kinds is not None:
+            spelt = spell_as_torch(self._scope, torch_kinds, stored)
+        if request.into and self._is_file_of_sub_layer():
+            spelt = {key: name.removeprefix(request.into) for key, name in spelt.items()}
+        prefix = find_prefix(
+            {name for name in stored if not request.ignores(name)},
+            {name for key, name in spelt.items() if not request.ignores(key)},
+            self._source,
         )
-        by_variable = not found and request.by_name is None and weights.by_variable
-    if by_variable:
-        found = match_variables(stored, weights, scope, model, request, doubts)
+        if prefix is not None:
+            self._match.notes.append(str(prefix))
+        expected = expected_keys(spelt, stored, prefix)
+        self._match.sought = {key: name for key, name in expected.items() if name not in stored}
+        return {key: name for key, name in expected.items() if name in stored}
 
-    def is_ignored(key: str) -> bool:
-        variable = scope[key].name if by_variable or type(scope[key]) is not LiveTensor else key
-        return request.ignores(key, variable, found.get(key, key))
+    def _is_file_of_sub_layer(self) -> bool:
+        """Whether the file is of the layer `into` alone, and not of a whole model that has it."""
+        whole = sum(key in self._stored for key in self._scope)
+        alone = sum(key.removeprefix(self._request.into) in self._stored for key in self._scope)
+        return alone >= whole
 
-    ignored = [key for key in scope if is_ignored(key)]
-    pairs = {key: stored[name] for key, name in found.items() if not is_ignored(key)}
-    used = {weights.names.get(stored[name]) for name in found.values()} if by_variable else set()
-    taken = set(found.values())
-    # A tied weight is stored under each of its keys, and a variable needs only one of them.
-    left = [
-        name
-        for name in stored
-        if name not in taken and weights.names.get(stored[name], "") not in used
-    ]
-    is_no_weight = is_rate_variable if request.exact else is_bookkeeping
-    left = [name for name in left if not is_no_weight(name)]
-    ignored += [stored[name] for name in left if request.ignores(name)]
-    unexpected = [stored[name] for name in left if not request.ignores(name)]
-    seen = [*scope, *stored, *weights.tensors]
-    seen += [live.name for live in scope.values() if by_variable or type(live) is not LiveTensor]
-    return Match(list(scope), pairs, ignored, unexpected, by_variable, seen, notes, doubts)
+    def _variable_name(self, key: str) -> str:
+        """Return the weight's variable name where a pattern may mean that, or else its key."""
+        live = self._scope[key]
+        is_static = type(live) is not LiveTensor
+        return live.name if self._match.by_variable or is_static else key
+
+    def _sort_weights(self, names: Mapping[str, str]) -> None:
+        """Note each of the model's weights as ignored or as paired."""
+        for key in self._scope:
+            if self._request.ignores(key, self._variable_name(key), names.get(key, key)):
+                self._match.ignored.append(key)
+                self._match.sought.pop(key, None)
+            elif key in names:
+                self._match.pairs[key] = self._stored[names[key]]
+
+    def _sort_spare_tensors(self, names: Mapping[str, str]) -> None:
+        """Note each stored weight that the model has no place for as ignored or as unexpected."""
+        taken, variables = set(names.values()), self._weights.names
+        # A tied weight is stored under each of its keys, and a variable needs only one of them.
+        taken_variables = set()
+        if self._match.by_variable:
+            taken_variables = {variables.get(self._stored[name]) for name in taken}
+        is_no_weight = is_rate_variable if self._request.exact else is_bookkeeping
+        for name, key in self._stored.items():
+            if name in taken or variables.get(key, "") in taken_variables or is_no_weight(name):
+                continue
+            if self._request.ignores(name):
+                self._match.ignored.append(key)
+            else:
+                self._match.unexpected.append(key)
 
 
-def _scope(model: Model, into: str) -> dict[str, LiveTensor]:
+def _weights_under(model: Model, into: str) -> dict[str, LiveTensor]:
     scope = {key: live for key, live in model.weights.items() if key.startswith(into)}
     if into and not scope:
         present = dict.fromkeys(key.partition(".")[0] for key in model.weights)
@@ -93,8 +137,8 @@ def _scope(model: Model, into: str) -> dict[str, LiveTensor]:
     return scope
 
 
-def _renamed(weights: Weights, request: Request, source: str) -> dict[str, str]:
-    """From each new key to the file's."""
+def _rename(weights: Weights, request: Request, source: str) -> dict[str, str]:
+    """Return the file's keys by their new names."""
     stored: dict[str, str] = {}
     for key in weights.tensors:
         new = request.renamed(key)
@@ -106,99 +150,18 @@ def _renamed(weights: Weights, request: Request, source: str) -> dict[str, str]:
     return stored
 
 
-def _by_key(
-    stored: Mapping[str, str],
-    scope: Mapping[str, LiveTensor],
-    request: Request,
-    source: str,
-    notes: list[str],
-    torch_keys: Mapping[str, str],
+def _as_this_job_spells(
+    stored: dict[str, str], weights: Weights, scope: Mapping[str, LiveTensor]
 ) -> dict[str, str]:
-    # The file is either of the sub-layer, or of a whole model that has it too.
-    cut = len(request.into)
-    if sum(key in stored for key in scope) > sum(key[cut:] in stored for key in scope):
-        cut = 0
-    last_parts = {name.rpartition(".")[2] for name in stored}
-    names = {}
-    for key in scope:
-        respelt = key.rpartition(".")[2] not in last_parts
-        names[key] = (torch_keys.get(key, key) if respelt else key)[cut:]
-    prefix = _find_prefix(
-        {name for name in stored if not request.ignores(name)},
-        {name for key, name in names.items() if not request.ignores(key)},
-        source,
-    )
-    found = {}
-    if prefix is not None:
-        notes.append(str(prefix))
-        for key, name in names.items():
-            if (moved := prefix.stored_key(name)) is not None and moved in stored:
-                found[key] = moved
-    free = stored.keys() - found.values()
-    return {key: name for key, name in names.items() if name in free} | found
-
-
-class Prefix(NamedTuple):
-    """The one prefix, such as `module.`, by which a file's keys and a model's differ."""
-
-    text: str
-    in_file: bool  # Otherwise the model has it.
-
-    def stored_key(self, wanted: str) -> str | None:
-        if self.in_file:
-            return self.text + wanted
-        return wanted.removeprefix(self.text) if wanted.startswith(self.text) else None
-
-    def __str__(self) -> str:
-        if self.in_file:
-            return f"The prefix {self.text!r} was removed from the file's keys."
-        return f"The prefix {self.text!r} was added to the file's keys."
-
-
-def _find_prefix(stored: Collection[str], wanted: Collection[str], source: str) -> Prefix | None:
-    """The prefix that matches more keys than match as they are. A close rival is an error."""
-    direct = sum(key in stored for key in wanted)
-    if direct == min(len(stored), len(wanted)):
-        return None
-    fits = Counter(Prefix(text, True) for text in _prefixes(stored, wanted))
-    fits.update(Prefix(text, False) for text in _prefixes(wanted, stored))
-    ranked = sorted(fits, key=lambda prefix: (-fits[prefix], len(prefix.text)))
-    if not ranked or fits[ranked[0]] <= direct:
-        return None
-    best = ranked[0]
-    # A block deep inside the best prefix repeats some outer names, and is no rival.
-    rivals = [
-        prefix
-        for prefix in ranked[1:]
-        if 2 * fits[prefix] >= fits[best]
-        and (fits[prefix] == fits[best] or not prefix.text.startswith(best.text))
-    ]
-    if rivals:
-        raise _ambiguous([best, *rivals], source)
-    return best
-
-
-def _prefixes(longer: Collection[str], shorter: Collection[str]) -> Iterator[str]:
-    for key in longer:
-        at = 0
-        for _ in range(_MAX_PREFIX_PARTS):
-            at = key.find(".", at) + 1
-            if not at:
-                break
-            if key[at:] in shorter:
-                yield key[:at]
-
-
-def _ambiguous(prefixes: list[Prefix], source: str) -> MismatchError:
-    choices = [
-        f"rename={{r'^{re.escape(prefix.text)}': ''}}"
-        if prefix.in_file
-        else f"into={prefix.text[:-1]!r}  (or rename={{'^': {prefix.text!r}}})"
-        for prefix in prefixes
-    ]
-    listed = some_of(choices, separator="\n  ")
-    return MismatchError(
-        f"{source} fits this model under several prefixes: "
-        f"{some_of(repr(prefix.text) for prefix in prefixes)}. Choose one:\n  {listed}\n"
-        "In a config, these are Global.rename_params and Global.pretrained_into."
-    )
+    """Allow for the two ways in which a resumed job's keys may differ from its checkpoint's."""
+    # A file may nest its only model under a name, which a job with a dict of models gives too.
+    prefix = f"{weights.model_name}."
+    if weights.model_name and all(key.startswith(prefix) for key in scope):
+        stored = {prefix + name: key for name, key in stored.items()}
+    # Another program may have saved the model inside Fleet's wrappers.
+    unwrapped = {}
+    for name in stored.keys() - scope.keys():
+        bare = without_wrappers(name)
+        if bare in scope and bare not in stored:
+            unwrapped[name] = bare
+    return {unwrapped.get(name, name): key for name, key in stored.items()}

@@ -12,7 +12,10 @@ _MAX_GROUPS = 8
 
 @dataclass
 class LoadReport:
-    """`unexpected` has the file's keys, and the rest the model's. Print it for a summary."""
+    """What was loaded, and what was not. Print it for a summary.
+
+    `unexpected` lists the file's keys. The other fields list the model's.
+    """
 
     sources: list[str] = field(default_factory=list)
     loaded: list[str] = field(default_factory=list)
@@ -26,6 +29,8 @@ class LoadReport:
     transposed: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     share: float = 0.0  # Of the values in the model's parameters, from 0 to 1.
+    relabelled: list[str] = field(default_factory=list)  # Their rows moved to other labels.
+    new_labels: list[str] = field(default_factory=list)  # Labels, whose rows start afresh.
 
     def __str__(self) -> str:
         # Rounding must not make a partial load look whole.
@@ -38,7 +43,7 @@ class LoadReport:
 
 
 def gaps(report: LoadReport) -> list[str]:
-    """A line for each kind of thing that `strict` refuses."""
+    """Return a line for each kind of thing that `strict` refuses."""
     shapes = [
         f"{key} {stored} in the file, {wanted} in the model"
         for key, (stored, wanted) in report.mismatched.items()
@@ -57,14 +62,15 @@ def _changes(report: LoadReport) -> Iterator[str]:
         keys = [key for key, pair in report.cast.items() if pair == types]
         yield from _line(f"cast from {types[0]} to {types[1]}", keys)
     yield from _line("transposed", report.transposed)
+    yield from _line("relabelled", report.relabelled)
 
 
-def _line(label: str, keys: Collection[str]) -> list[str]:
-    return [f"{label} ({len(keys)}): {_by_layer(keys)}"] if keys else []
+def _line(title: str, keys: Collection[str]) -> list[str]:
+    return [f"{title} ({len(keys)}): {_by_layer(keys)}"] if keys else []
 
 
 def _by_layer(keys: Collection[str]) -> str:
-    """The keys themselves if they are few, or else the deepest layers that are."""
+    """List the keys if they are few. Otherwise count them by layer, as finely as stays short."""
     paths = [key.split(".", _MAX_GROUPS) for key in keys]
     for depth in range(_MAX_GROUPS + 1, 0, -1):
         groups = Counter(".".join(path[:depth]) for path in paths)
@@ -76,5 +82,5 @@ def _by_layer(keys: Collection[str]) -> str:
 
 
 def _printable(line: str) -> str:
-    """Names come from files, and must not steer a terminal."""
+    """Escape control characters: names come from files, and must not steer a terminal."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in line[:2000])

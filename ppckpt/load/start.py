@@ -6,14 +6,19 @@ from collections.abc import Mapping
 from typing import Any
 
 from ppckpt.config import Settings
-from ppckpt.errors import CheckpointError, ConfigError, some_of
-from ppckpt.load import pretrained, resume
-from ppckpt.load.request import ResumeOptions, requests
-from ppckpt.load.resume import Resumed
-from ppckpt.runs import catalog, layouts, lookup
+from ppckpt.errors import CheckpointError, ConfigError, MismatchError, some_of
+from ppckpt.load import pretrained
+from ppckpt.load.labels import warn_of_other_labels
+from ppckpt.load.request import ResumeOptions
+from ppckpt.load.resume import Resume, Resumed
+from ppckpt.projects import layouts
+from ppckpt.runs import lookup
 from ppckpt.runs.checkpoint import Checkpoint, readable
-from ppckpt.runs.commit import History
-from ppckpt.runs.order import Listed, is_ahead
+from ppckpt.runs.entry import Entry
+from ppckpt.runs.history import History
+from ppckpt.runs.order import is_ahead
+from ppckpt.runs.position import with_position
+from ppckpt.runs.run import list_run
 from ppckpt.runtime import ranks
 from ppckpt.runtime.state import Job
 from ppckpt.storage import Location, locate
@@ -22,43 +27,56 @@ logger = logging.getLogger("ppckpt")
 
 
 def start(
-    job: Job, settings: Settings, options: ResumeOptions, history: History, *, alone: bool
-) -> Checkpoint | None:
-    """Returns the checkpoint if it resumed. With `alone`, no other rank takes part."""
-    group = ranks.ALONE if alone else job.ranks
-    result = None
+    job: Job,
+    settings: Settings,
+    directory: Location | None,
+    history: History,
+    *,
+    drop_in: bool,
+    alone: bool,
+) -> Resumed | None:
+    """Begin a job, and note in its `history` how. Returns what it resumed, if anything."""
+    options = ResumeOptions(
+        settings.lr_on_resume, settings.fresh_state, settings.allow_classes, drop_in
+    )
+    resuming_ranks = ranks.ALONE if alone else job.ranks
+    resume = Resume(job, resuming_ranks, options, history, settings.rank_timeout)
+    resumed = None
     if settings.checkpoints:
-        result = resume.resume_path(job, group, settings.checkpoints, options, history)
+        resumed = resume.from_path(settings.checkpoints, directory)
     elif settings.auto_resume:
-        if settings.save_model_dir is None:
+        if directory is None:
             raise ConfigError("Global.auto_resume needs Global.save_model_dir. Name the run there.")
-        places = [p if "://" in p else locate(p).path for p in settings.pretrained_model]
-        result = resume.resume_run(job, group, options, history, places)
-    if result is None and settings.pretrained_model:
-        asked = requests(
-            settings.pretrained_model,
-            ignore=settings.ignore_params,
-            rename=settings.rename_params,
-            into=settings.pretrained_into or None,
-            by_name=settings.load_static_weights or None,
-            sha256=settings.pretrained_sha256 or None,
-            framework=None,
-            extra=settings.pretrained_extra,
-        )
-        pretrained.load(job.state(), asked, options.allow, strict=settings.pretrained_strict)
-    if result:
+        sources = [p if "://" in p else locate(p).path for p in settings.pretrained_model]
+        try:
+            resumed = resume.from_run(directory, sources)
+        except MismatchError as error:
+            if not sources:
+                raise
+            raise MismatchError(
+                f"{directory} holds a run, which is resumed in the place of "
+                "Global.pretrained_model. To start from those weights, name another "
+                f"Global.save_model_dir.\n{error}"
+            ) from error
+    if resumed:
         if job.ranks.rank == 0 and job.trains:
-            _remark_on_resume(settings, result, history.directory)
-        return result.checkpoint
-    if job.ranks.rank == 0 and settings.save_model_dir and not settings.auto_resume:
+            _warn_of_newer(settings, resumed.checkpoint, directory)
+            _warn_of_edited_length(settings, resumed)
+        if job.ranks.rank == 0 and settings.labels:
+            warn_of_other_labels(resumed.checkpoint.path, settings.labels)
+        return resumed
+    if settings.pretrained_model:
+        pretrained.load_configured(job.state(), settings)
+    if job.ranks.rank == 0 and not settings.auto_resume:
         if job.trains:
-            history.start_afresh(_found_in(history))
-        if job.trains or not settings.pretrained_model:
-            _remark_on_fresh_start(history.directory, job.trains)
+            history.on_fresh_start(_found_in(directory, history) if directory else None)
+        if directory and (job.trains or not settings.pretrained_model):
+            _warn_of_used_directory(directory, job.trains)
     return None
 
 
 def progress(checkpoint: Checkpoint) -> dict[str, Any]:
+    """What `init_model` returns: the best scores so far, and where training goes on."""
     states = checkpoint.states()
     best = states.get("best_model_dict")
     if not isinstance(best, Mapping):  # PaddleClas keeps its best score at the top level.
@@ -67,25 +85,26 @@ def progress(checkpoint: Checkpoint) -> dict[str, Any]:
     return {**best, "start_epoch": (checkpoint.epoch or 0) + 1, "global_step": step or 0}
 
 
-def _found_in(history: History) -> list[Listed] | None:
-    with contextlib.suppress(CheckpointError), readable(history.directory):
-        return catalog.look(history.directory, history.manifests).found
+def _found_in(directory: Location, history: History) -> list[Entry] | None:
+    with contextlib.suppress(CheckpointError), readable(directory):
+        return list_run(directory, history.manifests).found
     return None
 
 
-def _newest_in(run: Location) -> Listed | None:
+def _newest_in(run: Location) -> Entry | None:
     with contextlib.suppress(CheckpointError), readable(run):
-        return next(map(catalog.with_position, catalog.scan(run)[-1:]), None)
+        newest = list_run(run).newest()
+        return newest and with_position(newest)
     return None
 
 
-def _remark_on_fresh_start(run: Location, trains: bool) -> None:
+def _warn_of_used_directory(run: Location, trains: bool) -> None:
     if newest := _newest_in(run):
         logger.warning(
             "Starting from scratch, but %s already holds a run (its newest checkpoint is %s), "
             "which saves will overwrite. To go on with it, set Global.auto_resume to true.",
             run,
-            newest.label,
+            newest.relative_path,
         )
     elif trains:
         with contextlib.suppress(CheckpointError), readable(run):
@@ -97,21 +116,27 @@ def _remark_on_fresh_start(run: Location, trains: bool) -> None:
                 )
 
 
-def _remark_on_resume(settings: Settings, result: Resumed, run: Location) -> None:
-    checkpoint, planned = result.checkpoint, settings.epoch_num
-    if settings.checkpoints and settings.save_model_dir and (newest := _newest_in(run)):
-        taken = Listed(locate(checkpoint.path), 0.0, step=checkpoint.step, epoch=checkpoint.epoch)
-        is_own = any(place == run for place, _ in layouts.places_of(taken.prefix))
-        if (is_own or settings.auto_resume) and is_ahead(newest, taken):
-            logger.warning(
-                "Global.checkpoints resumes %s at %s, and passes over the newer %s at %s. To go "
-                "on from the newest, unset it and leave the choice to Global.auto_resume.",
-                checkpoint.path,
-                taken.position,
-                newest.prefix,
-                newest.position,
-            )
-    saved = result.run_facts.get("epoch_num")
+def _warn_of_newer(settings: Settings, checkpoint: Checkpoint, run: Location | None) -> None:
+    """Warn if `Global.checkpoints`, perhaps left over from the first start, undoes progress."""
+    if not (settings.checkpoints and settings.save_model_dir and run):
+        return
+    taken = Entry(locate(checkpoint.path), 0.0, step=checkpoint.step, epoch=checkpoint.epoch)
+    is_own = any(place == run for place, _ in layouts.places_of(taken.prefix))
+    newest = _newest_in(run) if is_own or settings.auto_resume else None
+    if newest and is_ahead(newest, taken):
+        logger.warning(
+            "Global.checkpoints resumes %s at %s, and passes over the newer %s at %s. To go on "
+            "from the newest, unset it and leave the choice to Global.auto_resume.",
+            checkpoint.path,
+            taken.position,
+            newest.prefix,
+            newest.position,
+        )
+
+
+def _warn_of_edited_length(settings: Settings, resumed: Resumed) -> None:
+    checkpoint, saved = resumed.checkpoint, resumed.run_facts.get("epoch_num")
+    planned = settings.epoch_num
     if planned is not None and saved not in (None, planned):
         logger.warning(
             "Global.epoch_num was %s when %s was saved. The new value, %s, is in force.",
@@ -119,10 +144,18 @@ def _remark_on_resume(settings: Settings, result: Resumed, run: Location) -> Non
             checkpoint.path,
             planned,
         )
+
+
+def warn_if_finished(settings: Settings, resumed: Resumed) -> None:
+    """Warn if no epoch is left, by the config or else by what the job's own run has recorded."""
+    checkpoint, planned = resumed.checkpoint, settings.epoch_num
+    if planned is None and not settings.checkpoints:
+        planned = resumed.run_facts.get("epoch_num")
     if planned is not None and (checkpoint.epoch or 0) >= planned:
         logger.warning(
-            "This run has already finished: %s is at epoch %s of %s. To train on, raise "
-            "Global.epoch_num, or your trainer's own number of epochs.",
+            "This run has already finished, so nothing will be trained: %s is at epoch %s of %s. "
+            "To train on, raise Global.epoch_num, or your trainer's own number of epochs. To train "
+            "another model, such as the next fold, give it a directory of its own.",
             checkpoint.path,
             checkpoint.epoch or 0,
             planned,

@@ -6,14 +6,16 @@ import logging
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
-from ppckpt.errors import CheckpointError, ReplacedError, SaveError, some_of
-from ppckpt.formats.contents import Contents
-from ppckpt.runs.catalog import describe
-from ppckpt.runs.files import CheckpointFiles, open_prefix
-from ppckpt.runs.order import Listed
+from ppckpt.errors import ReplacedError, SaveError, some_of
+from ppckpt.formats.contents import Contents, readable
+from ppckpt.runs.entry import Entry
+from ppckpt.runs.files import open_prefix
+from ppckpt.runs.position import describe
 from ppckpt.storage import Location
 from ppckpt.tensors import Array
 from ppckpt.tensors.trees import materialize
+
+__all__ = ["Checkpoint", "readable", "resumed", "writing"]
 
 logger = logging.getLogger("ppckpt")
 
@@ -33,32 +35,33 @@ class Checkpoint:
 
     def __init__(
         self,
-        listed: Listed,
+        entry: Entry,
         contents: Contents | None = None,
         *,
         allow: Collection[str] = (),
         save_seconds: float | None = None,
     ) -> None:
-        self.path = listed.prefix.path
-        self.name = listed.name
-        self.step = listed.step
-        self.metrics = dict(listed.metrics)
+        self.path = entry.prefix.path
+        self.name = entry.name
+        self.step = entry.step
+        self.metrics = dict(entry.metrics)
         self.save_seconds = save_seconds
-        self._listed = listed
+        self._entry = entry
         self._pinned = contents
         self._allow = allow
         self._states: dict[str, Any] | None = None
 
     @functools.cached_property
     def epoch(self) -> int | None:
-        listed = self._listed
-        is_told = listed.epoch is not None or not listed.manifest or self._states is not None
-        return listed.epoch if is_told else self._read(describe).epoch
+        entry = self._entry
+        # Older manifests lack the epoch, which the states may then hold.
+        is_described = entry.epoch is not None or not entry.manifest or self._states is not None
+        return entry.epoch if is_described else self._read(describe).epoch
 
     @property
     def size(self) -> int:
-        if self._listed.size is not None:
-            return self._listed.size
+        if self._entry.size is not None:
+            return self._entry.size
         return self._read(lambda contents: contents.size)
 
     def weights(self) -> dict[str, Array]:
@@ -89,35 +92,31 @@ class Checkpoint:
 
     def verify(self) -> None:
         """Read every byte, and raise `CorruptCheckpointError` for any damage."""
-        if isinstance(self._pinned, CheckpointFiles):
+        if self._pinned and self._pinned.is_run_member:
             # What matters is the files that are there now, unless a writer has moved on.
             with contextlib.suppress(ReplacedError):
-                return self._reopen().verify()
-        self._read(lambda contents: contents.verify())
+                return _verify(self._reopen())
+        self._read(_verify)
 
     def __repr__(self) -> str:
         return f"Checkpoint({self.path!r}, step={self.step})"
 
     def _read(self, use: Callable[[Contents], Any]) -> Any:
         contents = self._pinned or self._reopen()
-        with reading(contents):
+        with contents.reading():
             return use(contents)
 
     def _reopen(self) -> Contents:
         with readable(self.path):
-            contents = open_prefix(self._listed.prefix, self._allow)
-        if contents.manifest and self._listed.manifest not in (None, contents.manifest):
-            raise ReplacedError.of(self._listed.prefix)
+            contents = open_prefix(self._entry.prefix, self._allow)
+        if contents.manifest and self._entry.manifest not in (None, contents.manifest):
+            raise ReplacedError.of(self._entry.prefix)
         return contents
 
 
-@contextlib.contextmanager
-def readable(path: str | Location) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        what = "permissions or credentials" if isinstance(error, PermissionError) else "path"
-        raise CheckpointError(f"{path} cannot be read: {error}. Check the {what}.") from error
+def _verify(contents: Contents) -> None:
+    contents.verify()
+    contents.check_complete()
 
 
 @contextlib.contextmanager
@@ -131,16 +130,9 @@ def writing(target: Location) -> Iterator[None]:
         ) from error
 
 
-def reading(contents: Contents) -> contextlib.AbstractContextManager[None]:
-    """Turns a failed read into the error that names its true cause."""
-    if isinstance(contents, CheckpointFiles):
-        return contents.unless_replaced()
-    return readable(contents.path)
-
-
 def resumed(contents: Contents, states: dict[str, Any], allow: Collection[str]) -> Checkpoint:
     """A handle that keeps its states but no open file, which would keep pruned space in use."""
-    pinned = None if isinstance(contents, CheckpointFiles) else contents
+    pinned = None if contents.is_run_member else contents
     checkpoint = Checkpoint(describe(contents), pinned, allow=allow)
     checkpoint._states = states
     return checkpoint

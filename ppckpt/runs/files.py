@@ -1,6 +1,7 @@
-"""Reads one checkpoint, `P.pdparams` and its kin, while a writer may be replacing it."""
+"""Reads the files of one checkpoint, such as `P.pdparams`, while a writer may replace them."""
 
 import contextlib
+import copy
 import functools
 import logging
 from collections.abc import Collection, Iterable, Iterator
@@ -13,34 +14,39 @@ from ppckpt.errors import (
     ReplacedError,
 )
 from ppckpt.formats import paddle_pickle
+from ppckpt.formats.checksums import WatchedFile
 from ppckpt.formats.contents import AVERAGED, Contents, Weights
+from ppckpt.formats.errors import UnsupportedError, parsing
 from ppckpt.formats.foreign import is_paddle_pickle, read_foreign
+from ppckpt.formats.foreign.lone_pickle import LonePickle
+from ppckpt.formats.foreign.parsing import read_json
 from ppckpt.formats.manifest import Manifest, parse_manifest
 from ppckpt.formats.paddle_pickle import is_tagged
 from ppckpt.formats.pickles.indexed import Fingerprint, PickleFile, is_marked
-from ppckpt.runs import layouts
+from ppckpt.projects import layouts
+from ppckpt.projects.trainer_folders import TrainerFolder, is_trainer_folder, walk
+from ppckpt.runs.entry import entry_from
 from ppckpt.runs.journal import Pending, pending_in
-from ppckpt.runs.order import listed_from
-from ppckpt.runs.trainers import TrainerFolder, is_trainer_folder, walk
-from ppckpt.storage import File, Location, locate
+from ppckpt.storage import Entry as FileStatus
+from ppckpt.storage import File, Location
 from ppckpt.tensors import Tensor
 from ppckpt.tensors.generated_names import MASTER_SLOT
 from ppckpt.tensors.pieces import ShardedTensor
-from ppckpt.tensors.trees import map_leaves
+from ppckpt.tensors.trees import map_leaves, tensors_in
 
 logger = logging.getLogger("ppckpt")
 
 _USUAL_FILES = (
     layouts.WEIGHTS,
     layouts.OPTIMIZER,
-    layouts.STATES,
-    layouts.CLAS_STATES,
+    *layouts.STATES_FILES,
     layouts.TRAINED_WEIGHTS,
     layouts.rank_suffix(0),
     *layouts.EXTRA_FILES,
 )
 # With more ranks, holding every file open could run into the limit on open files.
 MAX_PINNED_FILES = 128
+_MAX_OPEN_FILES = 256
 
 
 def read_manifest(prefix: Location) -> Manifest | None:
@@ -49,6 +55,7 @@ def read_manifest(prefix: Location) -> Manifest | None:
 
 
 def manifest_at(prefix: Location, pending: Pending | None) -> Manifest | None:
+    """`read_manifest`, for a caller that has already looked for a pending commit."""
     if pending and not pending.suffixes:
         raise ReplacedError.of(prefix)
     flat = prefix + layouts.MANIFEST
@@ -58,10 +65,17 @@ def manifest_at(prefix: Location, pending: Pending | None) -> Manifest | None:
 
 
 def is_checkpoint(prefix: Location) -> bool:
+    """Whether there are files with this prefix, and the path does not mean a folder instead."""
+    if _means_the_folder(prefix):
+        return False
     pending = pending_in(prefix.parent).get(prefix.name)
     if pending and (layouts.MANIFEST in pending.suffixes or not pending.suffixes):
         return bool(pending.suffixes)
     return (prefix + layouts.WEIGHTS).is_file() or (prefix + layouts.MANIFEST).is_file()
+
+
+def _means_the_folder(location: Location) -> bool:
+    return location.is_written_as_folder and location.is_dir()
 
 
 def is_trainer_checkpoint(folder: Location) -> bool:
@@ -70,6 +84,8 @@ def is_trainer_checkpoint(folder: Location) -> bool:
 
 def open_prefix(prefix: Location, allow: Collection[str] = (), named: str = "") -> Contents:
     """Open a checkpoint of a run, whatever its layout."""
+    if _means_the_folder(prefix) and is_trainer_checkpoint(prefix):
+        return TrainerFolder(prefix, allow)
     try:
         contents = CheckpointFiles(prefix, allow, named)
     except ReplacedError:
@@ -80,28 +96,6 @@ def open_prefix(prefix: Location, allow: Collection[str] = (), named: str = "") 
     if contents.manifest or file is None or is_marked(file) or is_paddle_pickle(file):
         return contents
     return read_foreign(prefix + layouts.WEIGHTS, allow) or contents
-
-
-def prefix_of(contents: Contents) -> Location:
-    return contents.prefix if isinstance(contents, CheckpointFiles) else locate(contents.path)
-
-
-def files_of(contents: Contents) -> dict[str, Location]:
-    """Every file of a checkpoint but its manifest, by suffix. Empty for a lone foreign file."""
-    if isinstance(contents, TrainerFolder):
-        return {f"/{name}": contents.folder / name for name in contents.files}
-    if not isinstance(contents, CheckpointFiles):
-        return {}
-    suffixes = [s for s in (*contents.suffixes, *contents.companions) if s != layouts.FROZEN]
-    return {suffix: layouts.file_of(contents.prefix, suffix) for suffix in suffixes}
-
-
-def size_of(contents: Contents) -> int:
-    """Its bytes on disk, with the files that go with it."""
-    if not isinstance(contents, CheckpointFiles):
-        return contents.size
-    entries = (layouts.file_of(contents.prefix, suffix).stat() for suffix in contents.companions)
-    return contents.size + sum(entry.size for entry in entries if entry)
 
 
 def neighbours(prefix: Location, suffixes: Iterable[str]) -> list[str]:
@@ -122,16 +116,67 @@ def neighbours(prefix: Location, suffixes: Iterable[str]) -> list[str]:
     return [named[p] if layouts.is_suffix(named.get(p, "")) else f"./{p}" for p in rest]
 
 
+def _check_companion(location: Location, suffix: str, allow: Collection[str]) -> None:
+    """Parse a file that goes with a checkpoint, if its format is known."""
+    file = location.open_if_present()
+    if file is None:
+        return
+    if suffix in (*layouts.EXTRA_FILES, layouts.STUDENT):
+        tensors_in(PickleFile(file, allow).value)
+    elif suffix in (layouts.SCORES_FILE, ".json"):
+        with parsing(location, "its JSON"):
+            read_json(file.read(0, file.size))
+    elif suffix.endswith(".pdiparams"):
+        with contextlib.suppress(UnsupportedError):
+            read_foreign(location, allow)
+
+
 def is_foreign(file: File) -> bool:
+    """Whether another program wrote this pickle."""
     return not is_marked(file) and is_paddle_pickle(file)
 
 
-class CheckpointFiles(Contents):
-    """A file is opened when first needed, or by `pin`, and stays open from then on.
+class _ReopenedFile(File):
+    """A file that is opened anew for each use, at the first of its places where it is found."""
 
+    def __init__(self, file: File, places: list[Location]) -> None:
+        self.name = file.name
+        self.size = file.size
+        self._places = places
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        self._open().read_into(offset, buffer)
+
+    def stat(self) -> FileStatus | None:
+        return self._open().stat()
+
+    def _open(self) -> File:
+        file = _open_first(self._places)
+        if file is None:
+            raise self.damaged("it was deleted while it was being read")
+        return file
+
+
+def _open_first(places: list[Location]) -> File | None:
+    """Open a file at its final place, the last of these, or at one from which it moves there."""
+    *earlier, final = places
+    for place in earlier:
+        with contextlib.suppress(PermissionError):  # Somebody else's folder.
+            if file := place.open_if_present():
+                file.may_move_to(final.path)
+                return file
+    return final.open_if_present()
+
+
+class CheckpointFiles(Contents):
+    """A checkpoint that is a set of pickles with a common prefix.
+
+    A file is opened when first needed, or by `pin`, and stays open from then on.
     `named` is the suffix by which it was asked for. With `.pdema`, that file gives the weights;
     with `.states` or `.pdopt`, the weights need not be there.
     """
+
+    is_run_member = True
 
     def __init__(self, prefix: Location, allow: Collection[str] = (), named: str = "") -> None:
         self.prefix = prefix
@@ -142,7 +187,7 @@ class CheckpointFiles(Contents):
         self._pickles: dict[str, PickleFile] = {}
         self._fingerprints: dict[str, Fingerprint] = {}
         self.manifest = self._committed = read_manifest(prefix)
-        with self.unless_replaced():
+        with self.reading():
             weights = self.file(layouts.WEIGHTS)
             if weights is None and self.manifest is None and not (named and self.file(named)):
                 raise ReplacedError.of(prefix)
@@ -152,27 +197,61 @@ class CheckpointFiles(Contents):
                     "%s was overwritten by another program, so it cannot be verified.", weights.name
                 )
             if self.manifest:
-                self._fingerprints = listed_from(prefix, self.manifest).fingerprints
+                self._fingerprints = entry_from(prefix, self.manifest).fingerprints
                 sizes = {suffix: found.size for suffix, found in self._fingerprints.items()}
             else:
-                sizes = {s: file.size for s in _USUAL_FILES if (file := self._part(s))}
-                if self._committed:  # The program that overwrote it knew nothing of this file.
-                    sizes.pop(layouts.rank_suffix(0), None)
-            self.suffixes = list(sizes)  # The files that hold the job's state.
-            self.size = sum(sizes.values())
-            if self.manifest and self.manifest.frozen:
-                self.suffixes.insert(1, layouts.FROZEN)
-                self._fingerprints = {**self._fingerprints, layouts.FROZEN: self.manifest.frozen}
+                sizes = self._sizes_found()
+        self.suffixes = list(sizes)  # The files that hold the job's state.
+        self.size = sum(sizes.values())
+        if self.manifest and self.manifest.frozen:
+            self.suffixes.insert(1, layouts.FROZEN)
+            self._fingerprints = {**self._fingerprints, layouts.FROZEN: self.manifest.frozen}
+
+    def _sizes_found(self) -> dict[str, int]:
+        """The size of each file by its suffix, where no manifest lists them."""
+        sizes = {suffix: file.size for suffix in _USUAL_FILES if (file := self._own_file(suffix))}
+        if self._committed:  # The program that overwrote it knew nothing of this file.
+            sizes.pop(layouts.rank_suffix(0), None)
+        return sizes
 
     @functools.cached_property
     def companions(self) -> list[str]:
         """The suffixes of further files that go with it, and that no checksum covers."""
-        known = (*layouts.EXTRA_FILES, layouts.STUDENT, *layouts.PROGRAMS, layouts.PADDLEX_INFO)
-        found = [suffix for suffix in known if suffix not in self.suffixes and self._part(suffix)]
+        known = (*layouts.EXTRA_FILES, layouts.STUDENT, *layouts.PROGRAMS, layouts.SCORES_FILE)
+        found = [
+            suffix for suffix in known if suffix not in self.suffixes and self._own_file(suffix)
+        ]
         return found + neighbours(self.prefix, [*self.suffixes, *found])
 
-    def _part(self, suffix: str) -> File | None:
-        """The file, unless it only happens to have a fitting name."""
+    @functools.cached_property
+    def _only_file(self) -> LonePickle | None:
+        """Another program's lone `.pdparams`, which may hold more than weights."""
+        if self.manifest or self.suffixes != [layouts.WEIGHTS]:
+            return None
+        return LonePickle(self.path, self.member(layouts.WEIGHTS))
+
+    def files(self) -> dict[str, Location]:
+        suffixes = [s for s in (*self.suffixes, *self.companions) if s != layouts.FROZEN]
+        return {suffix: layouts.file_of(self.prefix, suffix) for suffix in suffixes}
+
+    def open_file(self, suffix: str) -> File:
+        if suffix in self.suffixes:
+            return self.member(suffix).file
+        return WatchedFile(self.file(suffix) or layouts.file_of(self.prefix, suffix).open())
+
+    def total_size(self) -> int:
+        statuses = (layouts.file_of(self.prefix, suffix).stat() for suffix in self.companions)
+        return self.size + sum(status.size for status in statuses if status)
+
+    def modified(self) -> float:
+        status = layouts.file_of(self.prefix, self.suffixes[0]).stat()
+        return status.modified if status else 0.0
+
+    def has_checksums(self) -> bool:
+        return bool(self.manifest) or all(self.member(s).fingerprint for s in self.suffixes)
+
+    def _own_file(self, suffix: str) -> File | None:
+        """The file with this suffix, unless it only happens to have that name."""
         file = self.file(suffix)
         if file and suffix == ".json":
             return file if b'"base_code"' in file.read(0, min(file.size, 64)) else None
@@ -183,14 +262,13 @@ class CheckpointFiles(Contents):
         return file
 
     def pin(self) -> None:
-        """Open the files now, so that this save stays readable whatever a writer does."""
         for suffix in self.suffixes[:MAX_PINNED_FILES]:
             with contextlib.suppress(CorruptCheckpointError):  # Reported when it is used.
                 self.member(suffix)
 
     @contextlib.contextmanager
-    def unless_replaced(self) -> Iterator[None]:
-        """What looks like damage is not, if the checkpoint has changed since it was opened."""
+    def reading(self) -> Iterator[None]:
+        """Report a failed read as a replacement if the checkpoint changed since it was opened."""
         try:
             yield
         except ReplacedError:
@@ -204,7 +282,12 @@ class CheckpointFiles(Contents):
 
     def file(self, suffix: str) -> File | None:
         if suffix not in self._files:
-            self._files[suffix] = self._open(suffix)
+            file = self._open(suffix)
+            # A remote file holds no descriptor, and would lose what it has fetched ahead.
+            is_one_too_many = len(self._files) >= _MAX_OPEN_FILES and "://" not in self.path
+            if file and is_one_too_many and layouts.is_rank_suffix(suffix):
+                file = _ReopenedFile(file, self._places(suffix))
+            self._files[suffix] = file
         return self._files[suffix]
 
     def _open(self, suffix: str) -> File | None:
@@ -212,16 +295,17 @@ class CheckpointFiles(Contents):
             runs = (run for run, _ in layouts.places_of(self.prefix))
             files = ((run / self._file_name(suffix)).open_if_present() for run in runs)
             return next(filter(None, files), None)
-        flat = layouts.file_of(self.prefix, suffix)
+        return _open_first(self._places(suffix))
+
+    def _places(self, suffix: str) -> list[Location]:
+        """Where a file may be. It only ever moves out of staging, so this order cannot miss it."""
+        prefixes = []
         if self._committed:
-            # A file only ever moves from staged to flat, so this order cannot miss it.
-            for run, label in layouts.places_of(self.prefix):
-                staging = layouts.staging_folder(run, self._committed.save_id)
-                with contextlib.suppress(PermissionError):  # Somebody else's folder.
-                    if staged := layouts.file_of(staging / label, suffix).open_if_present():
-                        staged.may_move_to(flat.path)
-                        return staged
-        return flat.open_if_present()
+            for run, relative_path in layouts.places_of(self.prefix):
+                prefixes.append(
+                    layouts.staging_folder(run, self._committed.save_id) / relative_path
+                )
+        return [layouts.file_of(prefix, suffix) for prefix in (*prefixes, self.prefix)]
 
     def _file_name(self, suffix: str) -> str:
         if suffix == layouts.FROZEN and suffix in self._fingerprints:
@@ -229,12 +313,13 @@ class CheckpointFiles(Contents):
         return layouts.file_name(self.prefix.name, suffix)
 
     def member(self, suffix: str) -> PickleFile:
+        """One of the state's files, checked to be from the same save as the others."""
         if suffix not in self._pickles:
-            with self.unless_replaced():
-                self._pickles[suffix] = self._checked(suffix, self.file(suffix))
+            with self.reading():
+                self._pickles[suffix] = self._checked_pickle(suffix, self.file(suffix))
         return self._pickles[suffix]
 
-    def _checked(self, suffix: str, file: File | None) -> PickleFile:
+    def _checked_pickle(self, suffix: str, file: File | None) -> PickleFile:
         if file is None or suffix not in self.suffixes:
             raise CorruptCheckpointError(
                 f"{self.prefix} is damaged: {self._file_name(suffix)} is "
@@ -243,16 +328,9 @@ class CheckpointFiles(Contents):
         if suffix == layouts.WEIGHTS and not self.manifest and not is_paddle_pickle(file):
             read_foreign(self.prefix + suffix, self.allow)  # It says what the file is instead.
         pickle = PickleFile(file, self.allow)
-        if self.manifest:
-            fits = pickle.fingerprint == self._fingerprints[suffix]
-        elif suffix == self.suffixes[0] or not pickle.fingerprint:
-            fits = True
-        else:
-            weights_id = self.member(self.suffixes[0]).save_id
-            fits = weights_id == pickle.save_id or not (weights_id or self._committed)
-        if not fits and not pickle.fingerprint and not is_foreign(file):
-            raise file.damaged("it is not the file that was saved")
-        if not fits:
+        if not self._is_of_this_save(suffix, pickle):
+            if not pickle.fingerprint and not is_foreign(file):
+                raise file.damaged("it is not the file that was saved")
             raise CorruptCheckpointError(
                 f"{file.name} is not from the same save as the other files of {self.prefix.name}: "
                 f"one of them was overwritten. Use another checkpoint, or load its weights as "
@@ -267,27 +345,40 @@ class CheckpointFiles(Contents):
             )
         return pickle
 
+    def _is_of_this_save(self, suffix: str, pickle: PickleFile) -> bool:
+        if self.manifest:
+            return pickle.fingerprint == self._fingerprints[suffix]
+        if suffix == self.suffixes[0] or not pickle.fingerprint:
+            return True
+        weights_id = self.member(self.suffixes[0]).save_id
+        return weights_id == pickle.save_id or not (weights_id or self._committed)
+
     def read_weights(self, suffix: str = "") -> Weights:
         pickle = self.member(suffix or self._weights_suffix)
-        weights = paddle_pickle.read_weights(pickle)
+        weights = LonePickle(self.path, pickle).weights
         if pickle.meta.get("frozen"):
-            shared, own = self.member(layouts.FROZEN), list(weights.tensors.items())
-            try:
-                for place, key, name in pickle.meta["frozen"]:
-                    own.insert(place, (key, shared.value[key]))
-                    weights.names |= {} if weights.by_variable else {key: name}
-            except (LookupError, TypeError, ValueError) as error:
-                raise shared.file.damaged(f"it lacks weights of {self.prefix.name}") from error
-            weights.tensors = dict(own)
+            self._add_frozen(weights, pickle.meta["frozen"])
         for entry, tensor in self.sharded("weights"):
             weights.tensors[entry.key[1]] = tensor
             if not weights.by_variable:
                 weights.names[entry.key[1]] = entry.name
         return weights
 
+    def _add_frozen(self, weights: Weights, frozen: Any) -> None:
+        """Put the tensors of the run's shared file back at their places among the weights."""
+        shared, items = self.member(layouts.FROZEN), list(weights.tensors.items())
+        try:
+            for place, key, name in frozen:
+                items.insert(place, (key, shared.value[key]))
+                if not weights.by_variable:
+                    weights.names[key] = name
+        except (LookupError, TypeError, ValueError) as error:
+            raise shared.file.damaged(f"it lacks weights of {self.prefix.name}") from error
+        weights.tensors = dict(items)
+
     def optimizer(self) -> Any:
         if layouts.OPTIMIZER not in self.suffixes:
-            return None
+            return self._only_file.optimizer() if self._only_file else None
         pickle = self.member(layouts.OPTIMIZER)
         value = paddle_pickle.without_layout(pickle.value, pickle.file)
         if isinstance(value, dict):
@@ -305,12 +396,11 @@ class CheckpointFiles(Contents):
         return value
 
     def epoch_in_optimizer(self) -> Any:
-        """PaddleDetection keeps the number of finished epochs there."""
         value = self.member(layouts.OPTIMIZER).value if layouts.OPTIMIZER in self.suffixes else None
         return value.get(layouts.EPOCH_IN_OPTIMIZER) if isinstance(value, dict) else None
 
     def states(self) -> dict[str, Any]:
-        for suffix in (layouts.STATES, layouts.CLAS_STATES):
+        for suffix in layouts.STATES_FILES:
             if suffix in self.suffixes:
                 pickle = self.member(suffix)
                 if not isinstance(pickle.value, dict):
@@ -318,12 +408,12 @@ class CheckpointFiles(Contents):
                 if pickle.fingerprint:
                     return pickle.value
                 return paddle_pickle.without_layout(pickle.value, pickle.file)
-        return {}
+        return self._only_file.states() if self._only_file else {}
 
     def rank_state(self, rank: int) -> dict[str, Any]:
         """A rank's shards, extras and generators. Other programs store none."""
         suffix = layouts.rank_suffix(rank)
-        if suffix not in self.suffixes:
+        if suffix not in self._pickles and suffix not in self.suffixes:  # The list may be long.
             return {}
         pickle = self.member(suffix)
         if not isinstance(pickle.value, dict):
@@ -331,6 +421,8 @@ class CheckpointFiles(Contents):
         return pickle.value
 
     def extras(self) -> dict[str, Any]:
+        if self._only_file:
+            return self._only_file.extras()
         stored = self.rank_state(0).get("extras", {})
         extras = map_leaves(stored, lambda leaf: leaf[1] if is_tagged(leaf) else leaf, is_tagged)
         for suffix, name in layouts.EXTRA_FILES.items():
@@ -347,21 +439,23 @@ class CheckpointFiles(Contents):
         if layouts.TRAINED_WEIGHTS not in self.suffixes:
             return None
         trained = self.read_weights(layouts.TRAINED_WEIGHTS)
-        # PaddleDetection saves a copy of them, and its optimizer knows the originals' names.
+        # A trainer may have saved a deep copy of them, while its optimizer knows the originals.
         for key, name in self.weights.names.items():
             if trained.names.get(key, "").startswith(f"{name}_deepcopy_"):
                 trained.names[key] = name
         return trained
 
     def described_optimizers(self) -> list[dict[str, Any]] | None:
+        if layouts.OPTIMIZER not in self.suffixes:
+            return None
         return self.member(layouts.OPTIMIZER).meta.get("optimizers")
 
     def verify_for_resume(self, rank: int, *, optimizer: bool) -> None:
         sharded = self.manifest is not None and bool(self.manifest.sharded)
         own_file = None if sharded else layouts.rank_suffix(rank)
         for suffix in self.suffixes:
-            needless = suffix == layouts.OPTIMIZER and not optimizer
-            if needless and (self.file(suffix) is None or not self.manifest):
+            is_unneeded = suffix == layouts.OPTIMIZER and not optimizer
+            if is_unneeded and (self.file(suffix) is None or not self.manifest):
                 continue
             if suffix == own_file or not layouts.is_rank_suffix(suffix):
                 member = self.member(suffix)
@@ -371,7 +465,10 @@ class CheckpointFiles(Contents):
     def sharded(self, part: str) -> list[tuple[ShardedTensor, Tensor]]:
         """The whole tensors of "weights", "optimizer" or "extras". No rank's file is opened yet."""
         entries = self.manifest.sharded if self.manifest else ()
-        return [(entry, entry.joined(self._shard)) for entry in entries if entry.key[0] == part]
+        # This object caches the tensors. If they referred back to it, only a garbage collection
+        # would close its files. A shallow copy shares them, and makes no cycle.
+        find = copy.copy(self)._shard
+        return [(entry, entry.joined(find)) for entry in entries if entry.key[0] == part]
 
     def _shard(self, rank: int, position: int, dtype: str, shape: tuple[int, ...]) -> Tensor:
         pickle = self.member(layouts.rank_suffix(rank))
@@ -381,8 +478,17 @@ class CheckpointFiles(Contents):
             raise pickle.file.damaged("it lacks a shard that the manifest names")
         return found
 
+    def check_structure(self, *, with_tensors: bool) -> list[Tensor]:
+        self.pin()
+        pickles = [self.member(suffix) for suffix in self.suffixes[:MAX_PINNED_FILES]]
+        # Only a walk through another program's pickle tells whether it is whole.
+        tensors = tensors_in([p.value for p in pickles if with_tensors or not p.fingerprint])
+        for suffix in self.companions:
+            _check_companion(layouts.file_of(self.prefix, suffix), suffix, self.allow)
+        return tensors
+
     def verify(self) -> None:
-        with self.unless_replaced():
+        with self.reading():
             for suffix in self.suffixes:
                 was_open = suffix in self._files
                 self.member(suffix).verify()

@@ -14,9 +14,12 @@ from typing import NamedTuple
 
 from ppckpt.errors import CorruptCheckpointError
 from ppckpt.formats.manifest import SAVE_ID, dump_checksummed, parse_checksummed
-from ppckpt.runs import layouts
+from ppckpt.projects import folder_manifest, layouts
+from ppckpt.runs.fan_out import map_files
 from ppckpt.storage import Location
 from ppckpt.text import decode
+
+LEDGER = ".ppckpt-run.json"  # If a commit has staged one, it moves in with the checkpoints.
 
 _VERSION = 1
 _RECORD_KEY = "model_checkpoint_path"
@@ -27,7 +30,7 @@ _MAX_RECORD_BYTES = 16 << 20
 @dataclass(frozen=True)
 class Journal:
     save_id: str
-    # For each checkpoint's label, the staged suffixes to move in. With none, it is deleted.
+    # By a checkpoint's path in the run, the staged suffixes to move in. With none, it is deleted.
     staged: dict[str, list[str]]
     obsolete: dict[str, list[str]]
     record: list[str] | None  # The record's new lines, if they change.
@@ -84,15 +87,15 @@ def _has_lost_its_save(directory: Location, journal: Journal) -> bool:
 
 
 def pending_in(folder: Location) -> dict[str, Pending]:
-    """By label, what the folder's own journal is changing, or that of the run around it."""
+    """What the folder's own journal is changing, or that of the run around it, by path."""
     found: dict[str, Pending] = {}
 
     def add(run: Location, start: str) -> None:
         if journal := read_journal(run):
             staging = layouts.staging_folder(run, journal.save_id)
-            for label, suffixes in journal.staged.items():
-                if label.startswith(start):
-                    found[label.removeprefix(start)] = Pending(staging / label, suffixes)
+            for checkpoint, suffixes in journal.staged.items():
+                if checkpoint.startswith(start):
+                    found[checkpoint.removeprefix(start)] = Pending(staging / checkpoint, suffixes)
 
     add(folder, "")
     if layouts.is_checkpoint_folder(folder.name):
@@ -104,12 +107,23 @@ def pending_in(folder: Location) -> dict[str, Pending]:
 def commit(directory: Location, journal: Journal) -> None:
     """If this raises, the commit may have landed all the same: `read_journal` tells."""
     storage, staging = directory.storage, layouts.staging_folder(directory, journal.save_id)
-    if staged := [file for label in journal.staged for file in _files(label, journal.staged)]:
+    if staged := [
+        file for checkpoint in journal.staged for file in _files(checkpoint, journal.staged)
+    ]:
         for folder in _folders(staged):
+            _check_present(_inside(staging, folder), folder, staged)
             storage.sync_dir(_inside(staging, folder).path)
         storage.sync_dir(staging.parent.path)
     storage.replace(_journal_file(directory).path, _dump(journal))
     redo(directory, journal)
+
+
+def _check_present(location: Location, folder: str, staged: list[str]) -> None:
+    """A job that held the lock meanwhile may have cleared the files that are to be committed."""
+    present = location.list_dir()
+    for file in staged:
+        if posixpath.dirname(file) == folder and posixpath.basename(file) not in present:
+            raise FileNotFoundError(errno.ENOENT, "A staged file was removed meanwhile", file)
 
 
 def redo(directory: Location, journal: Journal, *, must_record: bool = True) -> None:
@@ -139,46 +153,63 @@ def is_out_of_space(error: OSError) -> bool:
 def _move_in(directory: Location, journal: Journal) -> None:
     """Weights leave first and arrive last: other readers take them to mean that all is there."""
     storage, staging = directory.storage, layouts.staging_folder(directory, journal.save_id)
-    saved = [label for label, suffixes in journal.staged.items() if suffixes]
-    files = [file for label in saved for file in _files(label, journal.staged)]
+    saved = [checkpoint for checkpoint, suffixes in journal.staged.items() if suffixes]
+    for checkpoint in saved:
+        if f"/{folder_manifest.NAME}" in journal.staged[checkpoint]:
+            _move_whole_folder(staging / checkpoint, directory / checkpoint)
+    files = [file for checkpoint in saved for file in _files(checkpoint, journal.staged)]
     folders = _folders(files)
     waiting = {posixpath.join(f, name) for f in folders for name in _inside(staging, f).list_dir()}
-    last = {label + layouts.WEIGHTS for label in saved}
+    last = {checkpoint + layouts.WEIGHTS for checkpoint in saved}
     weights = [file for file in files if file in waiting and file in last]
-    others = [file for file in files if file in waiting and file not in last]
+    others = [file for file in (*files, LEDGER) if file in waiting and file not in last]
     for folder in filter(None, folders):
         storage.make_dirs((directory / folder).path)
     for file in weights if others else ():  # With no others left, these may be the new weights.
         storage.withdraw((directory / file).path)
     _sync(directory, folders)
-    for file in others:
+
+    def move(file: str) -> None:
         storage.move((staging / file).path, (directory / file).path)
-    for file in (file for label in saved for file in _files(label, journal.obsolete)):
-        storage.remove((directory / file).path)
+
+    map_files(directory, move, others)
+    _remove(directory, [file for path in saved for file in _files(path, journal.obsolete)])
     _sync(directory, folders)
     for file in weights:
-        storage.move((staging / file).path, (directory / file).path)
+        move(file)
     _sync(directory, folders)  # The new files are in place before anything leans on them.
+
+
+def _move_whole_folder(staged: Location, target: Location) -> None:
+    """A Trainer resumes from any `checkpoint-N` that it sees, so a new one appears in one step."""
+    if "://" not in target.path and staged.is_dir() and not target.stat():
+        with contextlib.suppress(OSError):  # A bucket mount renames no folder. The files then move.
+            staged.storage.move(staged.path, target.path)
 
 
 def _delete(directory: Location, journal: Journal) -> None:
     storage = directory.storage
-    deleted = [label for label, suffixes in journal.staged.items() if not suffixes]
-    files = [file for label in deleted for file in _files(label, journal.obsolete)]
+    deleted = [checkpoint for checkpoint, suffixes in journal.staged.items() if not suffixes]
+    files = [file for checkpoint in deleted for file in _files(checkpoint, journal.obsolete)]
     folders = [f for f in _folders(files) if not f or (directory / f).is_dir()]
-    weights = {label + layouts.WEIGHTS for label in deleted}
+    weights = {checkpoint + layouts.WEIGHTS for checkpoint in deleted}
     for batch in ([f for f in files if f in weights], [f for f in files if f not in weights]):
-        for file in batch:
-            storage.remove((directory / file).path)
+        _remove(directory, batch)
         _sync(directory, folders)
     for folder in filter(None, folders):
         if not (directory / folder).list_dir():
             storage.remove_tree((directory / folder).path)
 
 
-def _files(label: str, suffixes: Mapping[str, list[str]]) -> Iterator[str]:
-    folder, name = posixpath.split(label)
-    return (posixpath.join(folder, layouts.file_name(name, s)) for s in suffixes.get(label, ()))
+def _remove(directory: Location, files: list[str]) -> None:
+    map_files(directory, directory.storage.remove, [(directory / file).path for file in files])
+
+
+def _files(checkpoint: str, suffixes: Mapping[str, list[str]]) -> Iterator[str]:
+    folder, name = posixpath.split(checkpoint)
+    return (
+        posixpath.join(folder, layouts.file_name(name, s)) for s in suffixes.get(checkpoint, ())
+    )
 
 
 def _folders(files: Iterable[str]) -> list[str]:

@@ -8,13 +8,13 @@ from ppckpt.storage import Span, Writable
 from ppckpt.tensors import Tensor, spans_by_file, verify
 
 Advance = Callable[[int], object]
-# Takes a label and a number of bytes.
+# Takes a title and a number of bytes.
 Progress = Callable[[str, int], AbstractContextManager[Advance]]
 
 _STEP_BYTES = 64 << 20
 
 
-def silent(label: str, total: int) -> AbstractContextManager[Advance]:
+def silent(title: str, total: int) -> AbstractContextManager[Advance]:
     return contextlib.nullcontext(lambda count: None)
 
 
@@ -28,11 +28,11 @@ class CountedOutput:
         self._advance(len(data))
 
 
-def verify_in_steps(tensors: Iterable[Tensor], label: str, progress: Progress) -> None:
+def verify_in_steps(tensors: Iterable[Tensor], title: str, progress: Progress) -> None:
     """`verify`, with progress even inside one large tensor."""
     tensors = list(tensors)
     spans = spans_by_file(tensors)
-    with progress(f"Checking {label}", sum(map(_size, spans.values()))) as advance:
+    with progress(f"Checking {title}", sum(map(_size, spans.values()))) as advance:
         for file, needed in spans.items():
             for step in _steps(needed):
                 file.prepare(step)

@@ -13,20 +13,20 @@ from ppckpt.errors import (
     SaveError,
     some_of,
 )
-from ppckpt.runs import catalog, commit, journal, layouts, lookup, order
+from ppckpt.projects import layouts
+from ppckpt.runs import commit, journal, lookup, order
 from ppckpt.runs.checkpoint import readable
+from ppckpt.runs.entry import Entry
 from ppckpt.runs.files import (
     CheckpointFiles,
-    files_of,
     is_checkpoint,
     is_trainer_checkpoint,
     open_prefix,
-    prefix_of,
 )
-from ppckpt.runs.order import Listed
-from ppckpt.runs.ownership import Ownership
+from ppckpt.runs.lock import RunLock
 from ppckpt.runs.progress import Progress, silent
 from ppckpt.runs.retention import Keep, expired
+from ppckpt.runs.run import list_run
 from ppckpt.runs.survey import Finding, examine, run_directory
 from ppckpt.storage import Location
 
@@ -35,8 +35,8 @@ _STATE_FILES = (re.compile(r"\.pdopt$|optimizer"), re.compile(r"\.(pd)?states$|t
 
 
 @contextlib.contextmanager
-def owned(directory: Location) -> Iterator[Ownership]:
-    ownership = Ownership(directory)
+def owned(directory: Location) -> Iterator[RunLock]:
+    ownership = RunLock(directory)
     try:
         with ownership.turn(defer_signals=False):  # A copy may take long, and Ctrl-C is safe.
             yield ownership
@@ -76,26 +76,27 @@ def prune(
     dry_run: bool,
     progress: Progress = silent,
     foreign: bool = False,
-) -> tuple[list[Listed], list[Listed], list[Finding]]:
+) -> tuple[list[Entry], list[Entry], list[Finding]]:
     """Returns what is deleted, what stays, and the damaged ones among those that stay.
 
     With `foreign`, the rules also apply to other programs' and other jobs' checkpoints.
     """
     findings: dict[str, Finding | None] = {}
 
-    def is_sound(item: Listed, as_best: bool) -> bool:
-        if item.label not in findings:
+    def is_sound(item: Entry, as_best: bool) -> bool:
+        if item.relative_path not in findings:
             is_small = item.manifest and (item.size or 0) < _WORTH_A_PROGRESS_BAR
             quick = Finding(item, item.size) if is_small and _verifies(item) else None
-            findings[item.label] = quick or examine(item, True, progress=progress)
-        finding = findings[item.label]
-        is_whole = item.label not in half_saved
+            findings[item.relative_path] = quick or examine(item, True, progress=progress)
+        finding = findings[item.relative_path]
+        is_whole = item.relative_path not in half_saved
         return is_whole and finding is not None and (finding.unsupported or not finding.damage)
 
     with _deleting(directory, dry_run) as change:
-        found = catalog.newest_first(directory)[::-1] if foreign else change.checkpoints
+        found = list_run(directory).newest_first()[::-1] if foreign else change.own
         half_saved = _half_saved(found)
-        if keep.best and not order.ranked(found, keep.metric, keep.mode):
+        by = order.ranking(found, keep.metric, keep.mode)
+        if keep.best and not (by and order.ranked(found, *by)):
             known = sorted({metric for item in found for metric in item.metrics})
             raise CheckpointNotFoundError(
                 f"No checkpoint in {directory} has the metric {keep.metric!r}, so nothing was "
@@ -110,7 +111,7 @@ def prune(
     return change.deleted, [item for item in found if not change.deletes(item)], damaged
 
 
-def _half_saved(ordered: Sequence[Listed]) -> set[str]:
+def _half_saved(ordered: Sequence[Entry]) -> set[str]:
     """Other programs' checkpoints that lack state that an earlier one of their series has."""
     usual: dict[str | None, set[object]] = defaultdict(set)
     found = set()
@@ -118,12 +119,12 @@ def _half_saved(ordered: Sequence[Listed]) -> set[str]:
         if item.series and not item.is_committed_here and not item.damage:
             files = every_suffix(item)
             own = {kind for kind in _STATE_FILES if any(map(kind.search, files))}
-            found |= {item.label} if usual[item.series] - own else set()
+            found |= {item.relative_path} if usual[item.series] - own else set()
             usual[item.series] |= own
     return found
 
 
-def _verifies(item: Listed) -> bool:
+def _verifies(item: Entry) -> bool:
     """Checksums alone tell that, and nothing has to be parsed."""
     with contextlib.suppress(CheckpointError):
         CheckpointFiles(item.prefix).verify()
@@ -131,7 +132,7 @@ def _verifies(item: Listed) -> bool:
     return False
 
 
-def remove(paths: Sequence[Location], *, dry_run: bool = False) -> list[Listed]:
+def remove(paths: Sequence[Location], *, dry_run: bool = False) -> list[Entry]:
     """Delete checkpoints, sound or not and whoever wrote them. Those of one run go together."""
     by_run: dict[Location, list[str]] = {}
     for path in paths:
@@ -141,7 +142,7 @@ def remove(paths: Sequence[Location], *, dry_run: bool = False) -> list[Listed]:
     deleted = []
     for run, labels in by_run.items():
         with _deleting(run, dry_run) as change:
-            found = {item.label: item for item in catalog.scan(run)}
+            found = {item.relative_path: item for item in list_run(run).entries}
             for item in (found[label] for label in dict.fromkeys(labels) if label in found):
                 change.delete(item, _to_delete(item))
         deleted += change.deleted
@@ -150,35 +151,35 @@ def remove(paths: Sequence[Location], *, dry_run: bool = False) -> list[Listed]:
 
 def _place_of(path: Location) -> tuple[Location, str]:
     """The run and the label of the one checkpoint that a path names, be it sound or not."""
-    prefix = path.parent / layouts.without_suffix(path.name)
+    prefix = path if path.is_written_as_folder else path.parent / layouts.without_suffix(path.name)
     if not is_checkpoint(prefix) and path.is_dir():
-        inside = [path] if is_trainer_checkpoint(path) else catalog.look(path).found
+        inside = [path] if is_trainer_checkpoint(path) else list_run(path).found
         if len(inside) != 1 or not layouts.is_checkpoint_folder(path.name):
             raise ConfigError(f"{path} is a directory. Name each checkpoint that is to be deleted.")
-        prefix = inside[0].prefix if isinstance(inside[0], Listed) else path
+        prefix = inside[0].prefix if isinstance(inside[0], Entry) else path
     elif not is_checkpoint(prefix):
-        prefix = prefix_of(lookup.resolve(path).candidates[0].open())
+        prefix = lookup.resolve(path).candidates[0].open().prefix
         if path.name in (layouts.RECORD, lookup.BEST):
             raise ConfigError(f"{path} only stands for {prefix}. To delete that, give its name.")
     for run, label in reversed(layouts.places_of(prefix)):
-        if any(item.label == label for item in catalog.look(run).found):
+        if any(item.relative_path == label for item in list_run(run).found):
             return run, label
     raise ConfigError(f"{path} is not a checkpoint of a run. Delete it as you would any file.")
 
 
-def _to_delete(item: Listed) -> list[str]:
+def _to_delete(item: Entry) -> list[str]:
     """Without the files that someone has put into the checkpoint's folder."""
     suffixes = every_suffix(item)
     return [s for s in suffixes if not s.startswith("./") or layouts.SUITE_FILES.fullmatch(s)]
 
 
-def every_suffix(item: Listed) -> list[str]:
+def every_suffix(item: Entry) -> list[str]:
     if item.damage:  # Its manifest cannot say which files it has.
         splits = map(layouts.split_suffix, item.prefix.parent.list_dir())
         return [split[1] for split in splits if split and split[0] == item.name]
     with contextlib.suppress(CorruptCheckpointError):
-        return [*item.fingerprints, *files_of(open_prefix(item.prefix))] or [layouts.WEIGHTS]
-    return [*item.fingerprints, *files_of(CheckpointFiles(item.prefix))]
+        return [*item.fingerprints, *open_prefix(item.prefix).files()] or [layouts.WEIGHTS]
+    return [*item.fingerprints, *CheckpointFiles(item.prefix).files()]
 
 
 @contextlib.contextmanager

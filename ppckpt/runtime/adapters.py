@@ -25,10 +25,12 @@ class TensorView(paddle.nn.Layer):  # type: ignore[misc]
 
 
 def trains(optimizer: Any, tensor: Any) -> bool:
+    """Whether the tensor is among the optimizer's parameters."""
     return any(tensor.name in DygraphOptimizer(each).parameters for each in flatten(optimizer))
 
 
 def schedulers_of(optimizer: Any, model: Any = None) -> list[Any]:
+    """The schedulers of an optimizer argument, and of the model if that is a Program."""
     found = [each.optimizer._learning_rate for each in flatten(optimizer)]
     if model is not None and is_program(model):
         found.append(getattr(unwrap(model), "lr_scheduler", None))

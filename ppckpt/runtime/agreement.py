@@ -1,21 +1,22 @@
 """Steps that all ranks take together: they succeed on all, or raise on all."""
 
 import contextlib
+import operator
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 from ppckpt import errors
 from ppckpt.concurrency import RANK_TIMEOUT, poll
 from ppckpt.errors import CheckpointError, ConfigError, ReplacedError, some_of
-from ppckpt.runs import layouts
-from ppckpt.runs.commit import new_run_id
+from ppckpt.projects import layouts
+from ppckpt.runs.history import new_run_id
 from ppckpt.runtime.ranks import Ranks
 from ppckpt.storage import Location
 
 T = TypeVar("T")
 
-# NFS clients cache the absence of a file, so a shared one may take a moment to show.
-_VISIBLE_SECONDS = 10.0
+_VISIBLE_SECONDS = 10.0  # How long a new file may take to show on another host.
+# A rank tells the others of its error by the index in this list.
 _KINDS: list[type[CheckpointError]] = [
     ReplacedError,
     errors.CheckpointNotFoundError,
@@ -31,30 +32,46 @@ def together(
     step: Callable[[], T],
     summary: Callable[[T], Any] = lambda _: None,
     timeout: float = RANK_TIMEOUT,
-) -> tuple[T, list[Any]]:
-    """This rank's result, and each rank's summary of its own. One rank's error is raised on all."""
+    join: Callable[[list[Any]], Any] = list,
+) -> tuple[T, Any]:
+    """Run a step on every rank, and raise on all if it fails on one.
+
+    Returns this rank's result, and what `join` makes, on rank 0, of each rank's `summary` of its
+    own. Every rank is sent that, so on many ranks it should be smaller than the list of them.
+    """
+
+    def judge(reports: list[dict[str, Any]]) -> dict[str, Any]:
+        for rank, report in enumerate(reports):
+            if "error" in report:
+                return report | {"rank": rank}
+        return {"joined": join([report["summary"] for report in reports])}
+
     try:
         result = step()
     except Exception as error:
         kind = next((i for i, kind in enumerate(_KINDS) if isinstance(error, kind)), None)
-        reports = ranks.gather({"kind": kind, "error": str(error) or repr(error)}, timeout)
-        first = _first_failure(reports)
-        if first is None or reports[first]["kind"] == kind:
+        first = ranks.combine({"kind": kind, "error": str(error) or repr(error)}, judge, timeout)
+        if first["kind"] == kind:
             raise
-        raise _raised_by(first, reports[first]) from error
-    reports = ranks.gather({"summary": summary(result)}, timeout)
-    if (first := _first_failure(reports)) is not None:
-        raise _raised_by(first, reports[first])
-    return result, [report["summary"] for report in reports]
+        raise _raised_by(first["rank"], first) from error
+    verdict = ranks.combine({"summary": summary(result)}, judge, timeout)
+    if "error" in verdict:
+        raise _raised_by(verdict["rank"], verdict)
+    return result, verdict["joined"]
 
 
-def _first_failure(reports: list[dict[str, Any]]) -> int | None:
-    return next((rank for rank, report in enumerate(reports) if "error" in report), None)
+def are_equal(values: list[Any]) -> bool:
+    """A `join` that tells whether all ranks have the same summary."""
+    return all(value == values[0] for value in values)
 
 
 def _raised_by(rank: int, report: dict[str, Any]) -> CheckpointError:
     kind = CheckpointError if report["kind"] is None else _KINDS[report["kind"]]
     return kind(f"On rank {rank}: {report['error']}")
+
+
+def _ranks_that_said_no(answers: list[Any]) -> str:
+    return some_of(rank for rank, answer in enumerate(answers) if not answer)
 
 
 def check_shared(directory: Location, ranks: Ranks, timeout: float = RANK_TIMEOUT) -> None:
@@ -72,15 +89,19 @@ def check_shared(directory: Location, ranks: Ranks, timeout: float = RANK_TIMEOU
             return None
         return probe
 
-    probe = ranks.gather(leave_probe() if ranks.rank == 0 else None, timeout)[0]
+    own_probe = leave_probe() if ranks.rank == 0 else None
+    probe = ranks.combine(own_probe, operator.itemgetter(0), timeout)
     if probe is None:
         return
-    seen = ranks.gather(poll(lambda: probe in work.list_dir() or None, _VISIBLE_SECONDS), timeout)
+    # NFS remembers for up to a minute that a name was absent, but asks the server for a mkdir.
+    with contextlib.suppress(OSError):
+        directory.storage.make_dirs(work.path)
+    is_seen = poll(lambda: probe in work.list_dir() or None, _VISIBLE_SECONDS)
+    blind = ranks.combine(is_seen, _ranks_that_said_no, timeout)
     if ranks.rank == 0:
         with contextlib.suppress(OSError):
             directory.storage.remove((work / probe).path)
-    if not all(seen):
-        blind = some_of(rank for rank, sees in enumerate(seen) if not sees)
+    if blind:
         raise ConfigError(
             f"{directory} is not shared between the ranks: rank {blind} cannot see a file that "
             "rank 0 wrote. Use one directory on a shared file system or on object storage."

@@ -1,179 +1,217 @@
-"""Moves many tensors between the host and a device.
+"""Moves many tensors between the host and devices, through the calls of `accelerators`."""
 
-A blocking `copy_` runs on CUDA's null stream, which does not wait for Paddle's own. So fetches are
-put on a stream, behind the step that wrote the values, and uploads begin with a wait.
-"""
-
-import contextlib
+import itertools
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
-import paddle
 
-from ppckpt.concurrency import poll
-from ppckpt.runtime.live import DeviceTensor, LiveTensor, PaddleTensor, dygraph, host_view, on_host
+from ppckpt.runtime import accelerators
+from ppckpt.runtime.accelerators import Arrival, Device, dygraph
+from ppckpt.runtime.live import DeviceTensor, LiveTensor, host_view, on_host
 from ppckpt.tensors import Array, ArrayTensor, Tensor, check_unchanged, storage_dtype
 from ppckpt.tensors.copying import copy_all
 
 logger = logging.getLogger("ppckpt")
 
 _UPLOAD_BYTES = 16 << 20
-_NO_ROOM = (MemoryError, OSError, RuntimeError, SystemError)  # It differs with the device.
+_ALIGNMENT = 64
+_SAVES_BEFORE_RETRY = 20  # After a failed allocation, which is slow.
 
-
-def _device_of(tensor: Any) -> str:
-    return str(tensor.place).removeprefix("Place(").removesuffix(")")  # Such as "gpu:0".
-
-
-def _wait_for(devices: Iterable[str]) -> None:
-    for device in set(devices):
-        if ":" in device:  # Pinned memory has no number, and nothing to wait for.
-            paddle.device.synchronize(device)
+_Batch = list[tuple[Tensor, LiveTensor]]
 
 
 class Transfers:
     """Fetches tensors into host memory that is reused from one save to the next."""
 
     def __init__(self) -> None:
-        self._hosts: dict[Any, list[Any]] = {}
-        self._side_streams: dict[str, Any] = {}
-        self._room: float = math.inf  # For copies within the device.
-        self._headroom: int | None = None
+        self._fetchers: dict[Device, _Fetcher] = {}
 
     def fetch(
-        self, tensors: Sequence[DeviceTensor], *, within_device: bool
+        self, tensors: Sequence[DeviceTensor], *, pinned: bool, within_device: bool
     ) -> tuple[list[Tensor], Callable[[], None]]:
-        """Copies that no later write can change, and a call that returns once they have arrived.
+        """Return copies that no later write can change, and a call that waits for their values.
 
-        That call may come from any thread. Make it before the next `fetch`.
+        That call may come from any thread. The copies are valid until the next `fetch`.
+
+        Args:
+            tensors: What to copy.
+            pinned: Whether to pin the host's memory, which pays only if it is used again.
+            within_device: Whether to copy within the device first, and return at once.
         """
         if not tensors:
             return [], lambda: None
+        by_device: dict[Device, dict[DeviceTensor, Any]] = defaultdict(dict)
+        copies: dict[DeviceTensor, Tensor] = {}
         with dygraph():
-            return self._fetch(tensors, within_device)
+            for tensor in tensors:
+                source = tensor.get().detach()
+                by_device[accelerators.device_of(source.place)][tensor] = source
+            if any(_has_pinned(sources.values()) for sources in by_device.values()):
+                for device in by_device:  # Any of them may still be copying into that memory.
+                    device.wait()
+            for device, sources in by_device.items():
+                fetcher = self._fetchers.setdefault(device, _Fetcher(device))
+                with device.selected():
+                    copies |= fetcher.fetch(sources, pinned, within_device)
+        return [copies[tensor] for tensor in tensors], self._wait
 
-    def _fetch(
-        self, tensors: Sequence[DeviceTensor], within_device: bool
-    ) -> tuple[list[Tensor], Callable[[], None]]:
-        sources = [tensor.get().detach() for tensor in tensors]
-        devices = list(map(_device_of, sources))
-        hosts = self._reused_hosts(tensors, devices)
-        clones = self._cloned(tensors, sources, devices) if within_device else {}
-        for at, source in enumerate(sources):
-            if at not in clones:
-                hosts[at].copy_(source, False)
-        _wait_for(device for at, device in enumerate(devices) if at not in clones)
-        # A stream guard holds for the whole process, so all is queued here and not by the writer.
-        events = []
-        for device in {devices[at] for at in clones}:
-            side = self._side_streams[device]
-            side.wait_stream(paddle.device.current_stream(device))
-            with paddle.device.stream_guard(side):
-                for at, clone in clones.items():
-                    if devices[at] == device:
-                        hosts[at].copy_(clone, False)
-            events.append(side.record_event())
+    def _wait(self) -> None:
+        for fetcher in self._fetchers.values():
+            fetcher.wait()
 
-        def arrive() -> None:
-            # `synchronize` would hold the GIL, and so stop training.
-            poll(lambda: all(event.query() for event in events) or None, math.inf)
-            clones.clear()
 
-        views = (
-            host_view(host, host.data_ptr(), t.dtype, t.shape) for host, t in zip(hosts, tensors)
-        )
-        return [ArrayTensor(view, t.dtype) for view, t in zip(views, tensors)], arrive
+def _has_pinned(sources: Iterable[Any]) -> bool:
+    return any(accelerators.is_pinned(source.place) for source in sources)
 
-    def _reused_hosts(self, tensors: Sequence[Tensor], devices: list[str]) -> list[Any]:
-        spare, used, hosts = self._hosts, defaultdict(list), []
-        for tensor, device in zip(tensors, devices):
-            form = (tensor.dtype, tensor.shape, device.startswith("gpu"))
-            if spare.get(form):
-                hosts.append(spare[form].pop())
-            else:
-                empty = np.empty(tensor.shape, storage_dtype(tensor.dtype))
-                hosts.append(on_host(empty, tensor.dtype, pinned=form[2]))
-            used[form].append(hosts[-1])
-        self._hosts = dict(used)
-        return hosts
 
-    def _cloned(
-        self, tensors: Sequence[Tensor], sources: list[Any], devices: list[str]
-    ) -> dict[int, Any]:
-        """Copy as many as fit within their device, and leave room for the next training step."""
+class _Fetcher:
+    """Fetches the tensors of one device."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._arrival: Arrival | None = None
+        self._hosts: list[Any] = []
+        self._forms: list[tuple[str, tuple[int, ...]]] = []  # The dtype and shape of each host.
+        self._tried_pinning = self._is_pinned = False
+        self._limit = math.inf  # In bytes, for the copies within the device.
+        self._saves_under_limit = 0
+        self._given_warnings: set[str] = set()
+
+    def wait(self) -> None:
+        if self._arrival:
+            self._arrival.wait()
+
+    def fetch(
+        self, sources: dict[DeviceTensor, Any], pinned: bool, within_device: bool
+    ) -> dict[DeviceTensor, Tensor]:
+        self.wait()  # A save that failed may have left copies on their way to the same memory.
+        hosts = dict(zip(sources, self._hosts_for(list(sources), pinned)))
+        clones = self._clone(sources) if within_device and self._can_copy_later() else {}
+        if rest := [(sources[t], hosts[t]) for t in sources if t not in clones]:
+            self._device.copy_now(rest)
+        if clones:
+            self._arrival = self._device.copy_later([(clones[t], hosts[t]) for t in clones])
+        return {
+            tensor: ArrayTensor(
+                host_view(host, host.data_ptr(), tensor.dtype, tensor.shape), tensor.dtype
+            )
+            for tensor, host in hosts.items()
+        }
+
+    def _hosts_for(self, tensors: list[DeviceTensor], pinned: bool) -> list[Any]:
+        """Return a CPU tensor for each, in one block of memory. Pageable, if none can be pinned."""
+        forms = [(tensor.dtype, tensor.shape) for tensor in tensors]
+        pinned = pinned and self._device.needs_pinned_memory
+        if forms == self._forms and (self._tried_pinning or not pinned):
+            return self._hosts
+        self._hosts, self._forms = [], []  # Free the old block first.
+        sizes = (tensor.nbytes + -tensor.nbytes % _ALIGNMENT for tensor in tensors)
+        *offsets, size = itertools.accumulate(sizes, initial=0)
+        block = accelerators.pinned_bytes(self._device, size) if pinned else None
+        self._tried_pinning, self._is_pinned = pinned, block is not None
+        if block is None:
+            block = np.empty(size, np.uint8)
+        self._hosts = [
+            on_host(np.ndarray(shape, storage_dtype(dtype), block, offset), dtype)
+            for (dtype, shape), offset in zip(forms, offsets)
+        ]
+        self._forms = forms
+        return self._hosts
+
+    def _can_copy_later(self) -> bool:
+        if not self._device.has_streams:
+            self._warn(f"ppckpt uses no second stream on {self._device.name}")
+            return False
+        if self._device.needs_pinned_memory and not self._is_pinned:
+            self._warn("The host cannot pin enough memory for a snapshot")
+            return False
+        return True
+
+    def _clone(self, sources: dict[DeviceTensor, Any]) -> dict[DeviceTensor, Any]:
+        """Copy as many as fit within the device, and leave room for the next training step."""
+        device = self._device
+        self._saves_under_limit += 1
+        if self._saves_under_limit > _SAVES_BEFORE_RETRY:
+            self._limit = math.inf
+        room = min(device.room(), self._limit)
+        wanted = [t for t, source in sources.items() if not accelerators.is_pinned(source.place)]
         clones, taken = {}, 0
         try:
-            with self._room_for_training() if self._room else contextlib.nullcontext():
-                for at, (tensor, device) in enumerate(zip(tensors, devices)):
-                    if ":" in device and taken + tensor.nbytes <= self._room:
-                        if device not in self._side_streams:
-                            self._side_streams[device] = paddle.device.Stream(device)
-                        clone = PaddleTensor()
-                        clone.copy_(sources[at], False)
-                        clones[at], taken = clone, taken + tensor.nbytes
-        except (*_NO_ROOM, TypeError):  # The last is for a device without streams.
-            if self._room == math.inf:
-                logger.warning(
-                    "The device has no room for a whole snapshot. What does not fit is copied to "
-                    "the host while training waits, as with snapshot='host'."
-                )
-            _wait_for(devices)
-            self._room = taken // 2  # The device is full now, so give half back.
-            while taken > self._room:
-                taken -= tensors[clones.popitem()[0]].nbytes
+            for tensor in wanted:
+                size = tensor.nbytes
+                if taken + size <= room:
+                    clones[tensor] = device.clone(sources[tensor])
+                    taken += size
+        except accelerators.OUT_OF_MEMORY:
+            device.wait()
+            self._limit, self._saves_under_limit = taken // 2, 0
+            while taken > self._limit:  # The device is full now, so give half back.
+                taken -= clones.popitem()[0].nbytes
+        if len(clones) < len(wanted):
+            self._warn(f"{device.name} has no room for a whole snapshot beside a training step")
+        device.largest_snapshot = max(device.largest_snapshot, taken)
         return clones
 
-    @contextlib.contextmanager
-    def _room_for_training(self) -> Iterator[None]:
-        """Occupy what a step has needed beyond the state, so that the copies cannot take it."""
-        if self._headroom is None:  # Later, the peak includes our own copies.
-            memory = paddle.device.cuda if "gpu" in paddle.get_device() else paddle.device
-            self._headroom = 0
-            with contextlib.suppress(AttributeError, ValueError):  # Not every device keeps count.
-                self._headroom = memory.max_memory_allocated() - memory.memory_allocated()
-        # Where a device has no kernel for `paddle.empty`, that would cross the link.
-        reserved = paddle.base.Tensor()
-        reserved._set_dims([self._headroom // 4 + 1])
-        reserved._alloc_float(paddle.framework._current_expected_place())
-        yield
-        del reserved
+    def _warn(self, cause: str) -> None:
+        if cause not in self._given_warnings:
+            self._given_warnings.add(cause)
+            logger.warning("%s, so training waits for copies, as with snapshot='host'.", cause)
 
 
 def write_into(pairs: Iterable[tuple[Tensor, LiveTensor]], *, may_have_moved: bool = True) -> None:
-    """Copy verified sources. The next ones are read while the last are uploaded."""
-    direct = []
-    batches: list[list[tuple[Tensor, LiveTensor]]] = []
-    room = 0
+    """Copy each verified source into its live tensor.
+
+    Without `may_have_moved`, the caller knows that none of the job's code has run since the live
+    tensors were listed.
+    """
+    direct, uploads = [], []
     for source, target in pairs:
         memory = target.memory() if may_have_moved else target.known_memory()
-        if memory is not None:
+        if memory is None:
+            uploads.append((source, target))
+        else:
             direct.append((source, memory))
             target.mark_changed()
-            continue
+    check_unchanged(source for source, _ in uploads)
+    copy_all(direct)
+    by_device: dict[Device, _Batch] = defaultdict(list)
+    for source, target in uploads:
+        by_device[target.device()].append((source, target))
+    for device in by_device:
+        device.wait()
+    for device, its_pairs in by_device.items():
+        _upload(device, _in_batches(its_pairs))
+
+
+def _in_batches(pairs: _Batch) -> list[_Batch]:
+    batches: list[_Batch] = []
+    room = 0
+    for source, target in pairs:
         if room <= 0:
             batches.append([])
             room = _UPLOAD_BYTES
         batches[-1].append((source, target))
         room -= source.nbytes
-    check_unchanged(source for batch in batches for source, _ in batch)
-    copy_all(direct)
-    if not batches:
-        return
+    return batches
 
-    def read(batch: list[tuple[Tensor, LiveTensor]]) -> list[Array]:
+
+def _upload(device: Device, batches: list[_Batch]) -> None:
+    """Upload each batch while another thread reads the next."""
+
+    def read(batch: _Batch) -> list[Array]:
         return [source.copy().view(storage_dtype(target.dtype)) for source, target in batch]
 
-    _wait_for([paddle.get_device()])
-    with ThreadPoolExecutor(1, "ppckpt-reader") as reader, dygraph():
+    with ThreadPoolExecutor(1, "ppckpt-reader") as reader:
         arrays = read(batches[0])
         for batch, following in zip(batches, [*batches[1:], []]):
             upcoming = reader.submit(read, following)
-            for (_, target), values in zip(batch, arrays):
-                target.assign(values)
+            with device.selected():  # Not for longer: the reader may need a device too.
+                for (_, target), values in zip(batch, arrays):
+                    target.upload(values)
             arrays = upcoming.result()
-    _wait_for([paddle.get_device()])
+    device.wait()

@@ -31,6 +31,7 @@ def _device_in_use() -> tuple[str, int]:
 
 
 def capture() -> dict[str, Any]:
+    """Return the state of each generator, as plain values and arrays."""
     version, words, gauss = random.getstate()
     kind, number = _device_in_use()
     states = {"cpu": paddle.get_rng_state("cpu"), kind: paddle.get_rng_state()}
@@ -46,13 +47,13 @@ def capture() -> dict[str, Any]:
 
 
 def packed(state: Any) -> tuple[Any, ...]:
-    """Empty where Paddle does not tell, as its wheels for Windows and macOS do not."""
+    """Return the fields of a Paddle state. The wheels for Windows and macOS give none."""
     fields: Any = getattr(state, "__getstate__", tuple)() or ()
     return tuple(np.frombuffer(bytes(f), np.uint8) if isinstance(f, list) else f for f in fields)
 
 
 def unpacked(fields: tuple[Any, ...], like: Any) -> Any:
-    """The saved position, for the generator whose present state is `like`."""
+    """Return the saved position as a state for the generator whose present state is `like`."""
     values = (f.tolist() if isinstance(f, np.ndarray) else f for f in fields[1:])
     state = like.__class__.__new__(like.__class__)
     state.__setstate__((like.__getstate__()[0], *values))
@@ -88,7 +89,7 @@ def prepare(saved: dict[str, Any], *, trains: bool) -> Callable[[], None]:
 
 
 def _paddle_states(kind: str, number: int, saved: dict[str, Any], *, warn: bool) -> list[Any]:
-    """A state for each device of the kind. The one in use gets that of the one that was in use."""
+    """Return a state for each device of the kind, or none if the saved ones cannot be used."""
     states = paddle.get_rng_state("cpu" if kind == "cpu" else None)
     stored, fields = saved["paddle"].get(kind, []), len(packed(states[number]))
     if not fields:
@@ -98,19 +99,32 @@ def _paddle_states(kind: str, number: int, saved: dict[str, Any], *, warn: bool)
     elif not stored or len(stored[0]) != fields:
         cause = f"Paddle's {kind} generator was saved on another version, system or kind of device"
     else:
-        # Older checkpoints do not name the device. It is the one that has drawn the most.
-        drawn = max(range(len(stored)), key=lambda at: (stored[at][2], at == number))
-        was_in_use = 0 if kind == "cpu" else saved.get("device", drawn)
-        if len(stored) == len(states):
-            states = list(map(unpacked, stored, states))
-        states[number] = unpacked(stored[was_in_use], states[number])
-        return states
+        return _restored(stored, states, 0 if kind == "cpu" else saved.get("device"), number)
     if warn:
         _say_once(
             f"{cause}. A loop that calls ppckpt.seed_step(seed, step) before each step is exact "
             "all the same; in any other, dropout and the like will differ from an unbroken run."
         )
     return []
+
+
+def restored_states(stored: list[Any], states: list[Any], saved_device: int | None) -> list[Any]:
+    """Return `states`, one for each device, at the stored positions.
+
+    The device in use gets the position of `saved_device`, the one that was in use at the save.
+    """
+    kind, number = _device_in_use()
+    return _restored(stored, states, 0 if kind == "cpu" else saved_device, number)
+
+
+def _restored(
+    stored: list[Any], states: list[Any], saved_device: int | None, device: int
+) -> list[Any]:
+    if saved_device is None:  # Older checkpoints do not name it. It has drawn the most.
+        saved_device = max(range(len(stored)), key=lambda at: (stored[at][2], at == device))
+    states = list(map(unpacked, stored, states) if len(stored) == len(states) else states)
+    states[device] = unpacked(stored[saved_device], states[device])
+    return states
 
 
 @functools.cache

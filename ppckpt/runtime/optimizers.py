@@ -1,8 +1,7 @@
-"""An optimizer's state, by parameter and slot name. All use of its private API is here."""
+"""An optimizer's state, by parameter and slot name. It uses the optimizer's private API."""
 
 import copy
 import functools
-import inspect
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Set
 from dataclasses import dataclass
@@ -12,11 +11,12 @@ from typing import Any
 import paddle
 
 from ppckpt.formats.paddle_pickle import MASTER_WEIGHTS, SCHEDULER
-from ppckpt.runtime.engines import auto_parallel
-from ppckpt.runtime.engines.group_sharded import SLICE
-from ppckpt.runtime.engines.shares import Trained, is_a
+from ppckpt.runtime.hyperparameters import hyperparameters
 from ppckpt.runtime.live import LiveTensor, ScopeTensor, is_paddle_tensor, paddle_dtype_name
 from ppckpt.runtime.model import Model
+from ppckpt.runtime.parallel import auto_parallel
+from ppckpt.runtime.parallel.group_sharded import SLICE
+from ppckpt.runtime.parallel.shares import Trained, is_a
 from ppckpt.runtime.wrappers import Wrapped, overrides, parameters_of
 from ppckpt.tensors import Shape, Tensor
 from ppckpt.tensors.generated_names import MASTER_SLOT, identify_slots, plain_slots
@@ -24,8 +24,6 @@ from ppckpt.tensors.generated_names import MASTER_SLOT, identify_slots, plain_sl
 SlotId = tuple[str, str]  # A parameter's Paddle name ("" for none), and the slot.
 
 _Base = paddle.optimizer.Optimizer
-_PLAIN = (bool, int, float, str)
-_NOT_SETTINGS = {"self", "learning_rate", "parameters", "params", "name", "weight_decay"}
 
 
 @dataclass(slots=True)
@@ -43,7 +41,7 @@ class Slot:
     place: Callable[[Any], Any] | None = None  # Splits a new tensor over a mesh of ranks.
 
     def allocate(self) -> LiveTensor:
-        """Left unfilled: a restore overwrites all of it."""
+        """Make the slot's tensor. It is left unfilled, since a restore overwrites all of it."""
         tensor = paddle.empty(list(self.shape), self.dtype)
         tensor = tensor.cpu() if self.on_cpu else tensor
         tensor = self.place(tensor) if self.place else tensor
@@ -77,17 +75,32 @@ class Optimizer:
         return {slot: Slot(live.dtype, live.shape, live) for slot, live in self.slots.items()}
 
     def having_slots(self) -> set[str]:
+        """The names of the parameters that have slots already."""
         return set(self.parameters)
 
+    def abandoned_names(self) -> set[str]:
+        """The names that still have slots, though no step will use those again."""
+        return set()
+
     def own_state(self) -> dict[Any, Any]:
+        """What a `state_dict()` of its own holds beyond the slots and the rate."""
         return {}
 
     def settings(self) -> dict[str, Any]:
         """Its hyperparameters, but for the rate."""
-        return {k: v for each in self._optimizers for k, v in _settings(each).items()}
+        return {k: v for each in self._optimizers for k, v in hyperparameters(each).items()}
 
 
 class DygraphOptimizer(Optimizer):
+    """One real optimizer in dygraph mode, inside whatever wraps it.
+
+    Attributes:
+        real: Paddle's optimizer itself.
+        tensors: Its parameters, by their Paddle names.
+        is_custom: Its class is not one of Paddle's.
+        takes_loop_state: It counts or searches outside its slots, as LookAhead and LBFGS do.
+    """
+
     def __init__(self, wrapped: Wrapped, trained: Mapping[str, Trained] | None = None) -> None:
         self.real = real = wrapped.optimizer
         self.kind = type(real).__name__
@@ -99,8 +112,9 @@ class DygraphOptimizer(Optimizer):
             real, "_global_step_var"
         )
         self.is_custom = not type(real).__module__.startswith("paddle.")
-        self._auto = next((w for w in wrapped.wrappers if is_a(w, "_ShardOptimizer")), None)
-        self.splits_slots = trained is not None or auto_parallel.splits_slots(self._auto)
+        auto_wrappers = (each for each in wrapped.wrappers if is_a(each, "_ShardOptimizer"))
+        self.auto_wrapper = next(auto_wrappers, None)  # Auto parallel's, if it has one.
+        self.splits_slots = trained is not None or auto_parallel.splits_slots(self.auto_wrapper)
         if trained is None:
             self.tensors = {parameter.name: parameter for parameter in parameters_of(real)}
             self.elsewhere = auto_parallel.off_this_rank(self.tensors)
@@ -113,8 +127,9 @@ class DygraphOptimizer(Optimizer):
 
     @functools.cached_property
     def slots(self) -> dict[SlotId, LiveTensor]:
-        """With those that `set_state_dict` left waiting for a step."""
-        real, slots, owners = self.real, {}, {}
+        """Every slot that has a value, also those that `set_state_dict` left waiting."""
+        real, slots = self.real, {}
+        owners = {}  # The parameter's name for each master weight's, under which its slots are.
         for name, master in self._masters().items():
             owners[master.name] = name
             slots[name, MASTER_SLOT] = LiveTensor(master)
@@ -123,30 +138,31 @@ class DygraphOptimizer(Optimizer):
                 slots[owners.get(name, name), plain] = live = LiveTensor(tensor)
                 if not live.name.startswith(name):  # A step replaced it with an unnamed result.
                     live.name = f"{name}_{table}_0"
-        # Paddle also keeps what it has already copied into the slots.
-        known = {live.name for live in slots.values()} if real._accumulators_holder else set()
-        waiting = {
-            name: value
-            for name, value in real._accumulators_holder.items()
-            if name not in known and hasattr(value, "shape")
-        }
-        # What a `state_dict()` of its own adds has passed through Paddle's `set_state_dict` too.
-        waiting = (
-            {name: waiting[name] for name in waiting.keys() - self.own_state().keys()}
-            if waiting
-            else {}
-        )
-        for name, slot in identify_slots(waiting, self.tensors).items():
-            if slot not in slots:
-                value = waiting[name]
-                tensor = value if is_paddle_tensor(value) else paddle.to_tensor(value)
-                slots[slot] = LiveTensor(tensor)
-                slots[slot].name = name
+        if real._accumulators_holder:
+            for slot, live in self._waiting_slots({x.name for x in slots.values()}).items():
+                slots.setdefault(slot, live)
         if self.trained:
             for live in slots.values():
                 live.name = live.name.removeprefix(SLICE)
             slots = {(name.removeprefix(SLICE), s): live for (name, s), live in slots.items()}
         return {slot: live for slot, live in slots.items() if slot[0] not in self.elsewhere}
+
+    def _waiting_slots(self, existing: set[str]) -> dict[SlotId, LiveTensor]:
+        """What `set_state_dict` holds until a step creates the slots."""
+        # Paddle keeps there too what it has already copied into slots, and what a `state_dict()`
+        # of the optimizer's own adds.
+        waiting = {
+            name: value
+            for name, value in self.real._accumulators_holder.items()
+            if name not in existing and hasattr(value, "shape")
+        }
+        names = waiting.keys() - self.own_state().keys() if waiting else set()
+        slots = {}
+        for name, slot in identify_slots(names, self.tensors).items():
+            value = waiting[name]
+            slots[slot] = LiveTensor(value if is_paddle_tensor(value) else paddle.to_tensor(value))
+            slots[slot].name = name
+        return slots
 
     def _stepped(self, names: Iterable[str]) -> list[Any]:
         """The tensors that the optimizer steps on this rank. A sharded one may step slices."""
@@ -164,80 +180,36 @@ class DygraphOptimizer(Optimizer):
     def having_slots(self) -> set[str]:
         return {name.removeprefix(SLICE) for table in self.tables() for name in table}
 
+    def abandoned_names(self) -> set[str]:
+        """On Paddle 2, `weight.data = other` renames the parameter, which leaves its slots."""
+        steps_by_name = self.real._append_optimize_op.__module__.startswith("paddle.")
+        if self.trained or not steps_by_name:
+            return set()
+        return {name for name, _ in self.slots} - self.tensors.keys() - {""}
+
     def tables(self) -> list[dict[str, Any]]:
+        """Paddle's tables of master weights and of slots, each by the parameter's name."""
         return [self._masters(), *self.real._accumulators.values()]
 
     def expected(self, parameters: Iterable[str]) -> dict[SlotId, Slot]:
-        """A copy runs the optimizer's `_create_accumulators`, with recorders for what allocates."""
-        found: list[tuple[str, Slot]] = []
-        owners: dict[str, str] = {}
-        probe = copy.copy(self.real)
-        for name, value in vars(probe).items() if self.is_custom else ():
-            vars(probe)[name] = copy.copy(value) if isinstance(value, dict | list | set) else value
-        probe._accumulators, probe._master_weights = defaultdict(dict), {}
-        probe._already_create_accumulator = probe._already_create_accumulater = set()
-
-        def record(table: dict[str, Any], owner: str, slot: Slot) -> Any:
-            found.append((owner.removeprefix(SLICE), slot))
-            if owner in self.tensors and self.tensors[owner].is_dist():
-                arguments = self._auto, slot.table, self.tensors[owner]
-                slot.place = functools.partial(auto_parallel.as_placed, *arguments)
-            if self.is_custom:  # Its code may compute with the result.
-                table[slot.key] = slot.allocate().outer
-            else:
-                table[slot.key] = SimpleNamespace(
-                    name=slot.name, shape=slot.shape, dtype=slot.dtype
-                )
-            return table[slot.key]
-
-        def record_master(parameter: Any) -> Any:
-            slot = self._slot("", parameter.name, "fp32_master", "float32", parameter.shape)
-            owners[slot.name] = parameter.name
-            master = record(probe._master_weights, parameter.name, slot)
-            if not self.is_custom:
-                master.dtype = paddle.float32
-            return master
-
-        def record_slot(
-            name: str,
-            param: Any,
-            dtype: Any = None,
-            fill_value: float = 0.0,
-            shape: Any = None,
-            type: Any = None,
-            device: Any = None,
-        ) -> Any:
-            table = f"{self.real._name}_{name}" if self.real._name else name
-            form = (
-                param.dtype if dtype is None else dtype,
-                param.shape if shape is None else shape,
-            )
-            slot = self._slot(table, param.name, table, *form)
-            slot.fill, slot.on_cpu = fill_value, device == "cpu"
-            return record(probe._accumulators[table], owners.get(param.name, param.name), slot)
-
-        probe._add_accumulator, probe._create_master_weight = record_slot, record_master
-        probe._create_accumulators(_block(), self._stepped(parameters))
-        names = self.table_names({*probe._accumulators, *self.real._accumulators})
-        return {(owner, names.get(slot.table, MASTER_SLOT)): slot for owner, slot in found}
+        probe = _Probe(self)
+        probe.optimizer._create_accumulators(_block(), self._stepped(parameters))
+        names = self.table_names({*probe.optimizer._accumulators, *self.real._accumulators})
+        return {(owner, names.get(slot.table, MASTER_SLOT)): slot for owner, slot in probe.found}
 
     def late_slot(self, parameter: str, table: str, like: Tensor) -> Slot:
-        """One that a subclass makes during a step, and not in `_create_accumulators`."""
+        """A slot that a subclass makes during a step, and not in `_create_accumulators`."""
         (stepped,) = self._stepped([parameter])
         shape = like.shape if like.size == 1 or not self.trained else stepped.shape
-        return self._slot(table, stepped.name, table, like.dtype, shape)
+        return self.describe_slot(table, stepped.name, table, like.dtype, shape)
 
-    def _slot(self, table: str, key: str, suffix: str, dtype: Any, shape: Any) -> Slot:
-        tensor = (self.real._accumulators.get(table, {}) if table else self._masters()).get(key)
+    def describe_slot(self, table: str, key: str, suffix: str, dtype: Any, shape: Any) -> Slot:
+        """The slot under `key` in one of Paddle's tables. The master weights' table is named ""."""
+        slots = self.real._accumulators.get(table, {}) if table else self._masters()
+        tensor = slots.get(key)
         if tensor is None:
-            return Slot(
-                dtype if isinstance(dtype, str) else paddle_dtype_name(dtype),
-                tuple(shape),
-                None,
-                f"{key}_{suffix}_0",
-                table,
-                key,
-            )
+            dtype = dtype if isinstance(dtype, str) else paddle_dtype_name(dtype)
+            return Slot(dtype, tuple(shape), None, f"{key}_{suffix}_0", table, key)
         live = LiveTensor(tensor)
         return Slot(live.dtype, tuple(tensor.shape), live, live.name, table, key)
 
@@ -245,6 +217,9 @@ class DygraphOptimizer(Optimizer):
         """Hand over new slots, each with its parameter's name and its filled tensor."""
         real = self.real
         real._accumulators_holder = {}
+        # `_add_accumulator` calls this. Without it, Paddle 3.0.0's AdamW fails at its next step.
+        if new and hasattr(real, "need_refuse"):
+            real.need_refuse()
         if self.is_custom and new:  # It may keep what it makes, or set it up only once.
             real.helper = real.helper or paddle.base.layer_helper.LayerHelper(self.kind)
             owners = dict.fromkeys(name for name, _, _ in new)
@@ -266,7 +241,7 @@ class DygraphOptimizer(Optimizer):
                 slot.live.tensor.fill_(slot.fill)
 
     def freeze_pruned(self, names: Iterable[str]) -> None:
-        """ASP's step leaves the weights that it masks frozen. These were so at the save."""
+        """Freeze again the weights that ASP masks. Its step had left them frozen at the save."""
         masks = self.own_state()
         for name in names:
             if f"{name}.asp_mask" in masks:
@@ -284,29 +259,21 @@ class DygraphOptimizer(Optimizer):
         return {}
 
     def set_loop_state(self, state: Mapping[str, Any]) -> None:
+        """Take back what `loop_state` gave under its one key."""
         if isinstance(getattr(self.real, "state", None), dict):
-            self.real.state = defaultdict(dict, state.get("state", {}))
+            self.real.state = defaultdict(dict, state)
         elif hasattr(self.real, "_global_step_var"):
-            self.real._global_step_var = state.get("state", {}).get("step")
+            self.real._global_step_var = state.get("step")
 
     def own_state(self) -> dict[Any, Any]:
         """What a `state_dict()` of its own holds beyond the slots and the rate, as ASP's masks."""
         if self._outer is None:
             return {}
         tables = [*self.tables(), self.real._accumulators_holder]
-        known = {id(tensor) for table in tables for tensor in table.values()}
-        names = {t.name for table in self.tables() for t in table.values()}
-        names |= {SCHEDULER, MASTER_WEIGHTS, *self.loop_state()}
-
-        def rest(state: Mapping[Any, Any]) -> dict[Any, Any]:
-            left = {
-                key: rest(value) if isinstance(value, dict) else value
-                for key, value in state.items()
-                if key not in names and not (hasattr(value, "shape") and id(value) in known)
-            }
-            return {k: v for k, v in left.items() if not isinstance(v, dict) or v or not state[k]}
-
-        return rest(self._outer.state_dict())
+        slot_ids = {id(tensor) for table in tables for tensor in table.values()}
+        usual_keys = {tensor.name for table in self.tables() for tensor in table.values()}
+        usual_keys |= {SCHEDULER, MASTER_WEIGHTS, *self.loop_state()}
+        return _without_slots(self._outer.state_dict(), usual_keys, slot_ids)
 
     def own_loader(self) -> Callable[[dict[Any, Any]], None] | None:
         """The call that takes `own_state` back, if the optimizer has one."""
@@ -314,19 +281,96 @@ class DygraphOptimizer(Optimizer):
         if outer is None or not overrides(outer, "set_state_dict", _Base):
             return None
 
-        def merged(state: Any, saved: Any) -> Any:
-            if not (isinstance(state, dict) and isinstance(saved, dict)):
-                return saved
-            return {**state, **{key: merged(state.get(key), item) for key, item in saved.items()}}
-
         def load(saved: dict[Any, Any]) -> None:
             waiting = real._accumulators_holder
             try:
-                outer.set_state_dict(merged(outer.state_dict(), saved))
+                outer.set_state_dict(_merged(outer.state_dict(), saved))
             finally:
                 real._accumulators_holder = waiting
 
         return load
+
+
+class _Probe:
+    """A copy of an optimizer, in which creating a slot only records it."""
+
+    def __init__(self, described: DygraphOptimizer) -> None:
+        self.found: list[tuple[str, Slot]] = []  # Each with its parameter's name.
+        self._described = described
+        self._owners: dict[str, str] = {}  # The parameter's name for each master weight's.
+        self.optimizer = optimizer = copy.copy(described.real)
+        if described.is_custom:  # Its code may add to containers of its own.
+            for name, value in vars(optimizer).items():
+                if isinstance(value, dict | list | set):
+                    vars(optimizer)[name] = copy.copy(value)
+        optimizer._accumulators, optimizer._master_weights = defaultdict(dict), {}
+        # Paddle's versions spell this differently.
+        optimizer._already_create_accumulator = optimizer._already_create_accumulater = set()
+        optimizer._add_accumulator = self._add_accumulator
+        optimizer._create_master_weight = self._create_master_weight
+
+    def _create_master_weight(self, parameter: Any) -> Any:
+        name = parameter.name
+        slot = self._described.describe_slot("", name, "fp32_master", "float32", parameter.shape)
+        self._owners[slot.name] = name
+        master = self._record(self.optimizer._master_weights, name, slot)
+        if not self._described.is_custom:
+            master.dtype = paddle.float32
+        return master
+
+    def _add_accumulator(
+        self,
+        name: str,
+        param: Any,
+        dtype: Any = None,
+        fill_value: float = 0.0,
+        shape: Any = None,
+        type: Any = None,
+        device: Any = None,
+    ) -> Any:
+        table = f"{self.optimizer._name}_{name}" if self.optimizer._name else name
+        dtype = param.dtype if dtype is None else dtype
+        shape = param.shape if shape is None else shape
+        slot = self._described.describe_slot(table, param.name, table, dtype, shape)
+        slot.fill, slot.on_cpu = fill_value, device == "cpu"
+        owner = self._owners.get(param.name, param.name)
+        return self._record(self.optimizer._accumulators[table], owner, slot)
+
+    def _record(self, table: dict[str, Any], owner: str, slot: Slot) -> Any:
+        described = self._described
+        self.found.append((owner.removeprefix(SLICE), slot))
+        parameter = described.tensors.get(owner)
+        if parameter is not None and parameter.is_dist():
+            slot.place = functools.partial(
+                auto_parallel.as_placed, described.auto_wrapper, slot.table, parameter
+            )
+        if described.is_custom:  # Its code may compute with the result.
+            table[slot.key] = slot.allocate().outer
+        else:
+            table[slot.key] = SimpleNamespace(name=slot.name, shape=slot.shape, dtype=slot.dtype)
+        return table[slot.key]
+
+
+def _without_slots(state: Mapping[Any, Any], keys: set[Any], slot_ids: set[int]) -> dict[Any, Any]:
+    """Leave out these keys and tensors at any depth, and the dicts that held nothing else."""
+    rest = {}
+    for key, value in state.items():
+        if key in keys or (hasattr(value, "shape") and id(value) in slot_ids):
+            continue
+        if isinstance(value, dict):
+            inner = _without_slots(value, keys, slot_ids)
+            if inner or not value:
+                rest[key] = inner
+        else:
+            rest[key] = value
+    return rest
+
+
+def _merged(state: Any, saved: Any) -> Any:
+    """`state` with the values of `saved`, at any depth."""
+    if not (isinstance(state, dict) and isinstance(saved, dict)):
+        return saved
+    return {**state, **{key: _merged(state.get(key), item) for key, item in saved.items()}}
 
 
 def _has_own_state_dict(value: Any) -> bool:
@@ -338,29 +382,3 @@ def _has_own_state_dict(value: Any) -> bool:
 
 def _block() -> Any:
     return paddle.base.framework.default_main_program().global_block()
-
-
-@functools.cache
-def _setting_names(kind: type) -> list[str]:
-    constructors = (vars(base)["__init__"] for base in kind.__mro__ if "__init__" in vars(base))
-    names = (name for each in constructors for name in inspect.signature(each).parameters)
-    return [name for name in dict.fromkeys(names) if name not in _NOT_SETTINGS]
-
-
-def _settings(optimizer: Any) -> dict[str, Any]:
-    own = vars(optimizer)
-    groups = [group for group in own.get("_param_groups") or () if isinstance(group, dict)]
-    # A step leaves the last group's values in the attributes.
-    defaults = own.get("_default_dict", {}) if groups else {}
-    found = {
-        name: defaults.get(name, own.get(f"_{name}", own.get(name)))
-        for name in _setting_names(optimizer.__class__)
-    }
-    decay = own.get("regularization") or own.get("_weight_decay", own.get("_regularization_coeff"))
-    decay = defaults.get("weight_decay", None if groups else decay)
-    found["weight_decay"] = getattr(decay, "_coeff", decay) or 0.0
-    clip = getattr(found.pop("grad_clip", None), "__dict__", {})
-    found |= {f"grad_clip's {k}": clip[k] for k in ("clip_norm", "min", "max") if k in clip}
-    for number, group in enumerate(groups):
-        found |= {f"group {number}'s {k}": getattr(v, "_coeff", v) for k, v in group.items()}
-    return {name: value for name, value in found.items() if type(value) in _PLAIN}

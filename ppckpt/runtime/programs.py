@@ -30,6 +30,7 @@ def is_program(value: Any) -> bool:
 
 
 def variables(program: Any) -> Variables:
+    """The Program's persistable variables. It is walked again only once its size has changed."""
     legacy = isinstance(program, _LEGACY_PROGRAM)
     block = program.global_block()
     size = len(block.ops) + len(block.vars) if legacy else program.num_ops()
@@ -62,7 +63,7 @@ def _legacy_variables(program: Any) -> Variables:
 
 
 def _pir_variables(program: Any) -> Variables:
-    parameters: dict[str, bool] = {}
+    parameters: dict[str, bool] = {}  # Whether each is frozen.
     others: dict[str, None] = {}
     for value in program.list_vars():
         if value.persistable:
@@ -80,6 +81,7 @@ def _pir_variables(program: Any) -> Variables:
 
 
 def _pir_uses(program: Any) -> Iterator[str]:
+    """The parameters that the forward pass reads, in order."""
     for op in program.global_block().ops:
         if op.name().endswith("_grad"):
             return

@@ -1,6 +1,6 @@
 """Agreement among the ranks of a job, on the main thread.
 
-Each rank keeps one connection to rank 0, whose port it learns from the launcher's store.
+Each rank keeps one connection to rank 0, whose port it learns from Paddle's store.
 Collectives would time out after 30 s under gloo, and do not run in static mode on the CPU. The
 store itself takes 40 ms for each request, and cannot tell that a rank has died.
 """
@@ -19,25 +19,25 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-import paddle
-
 from ppckpt.concurrency import RANK_TIMEOUT, poll
 from ppckpt.errors import CheckpointError, some_of
 from ppckpt.processes import at_fork
+from ppckpt.runtime import rendezvous
 
 logger = logging.getLogger("ppckpt")
 
 _LENGTH = struct.Struct("<Q")
+# A ticket is a secret and rank 0's port in one number, which the store holds as a counter.
 _GREETING = struct.Struct("<QQ")  # The ticket and the rank.
 _GREETING_SECONDS = 10.0
-_PATIENCE_SECONDS = 60.0
+_PATIENCE_SECONDS = 60.0  # Until rank 0 first says whom it is waiting for.
 _PORTS = 1 << 16
 # A host that loses power closes nothing. With these, the kernel gives up on it in two minutes.
 _KEEP_ALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPALIVE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 9}
 
 
 class Ranks:
-    """Every rank must make the same calls in the same order."""
+    """This rank's link to the others. Every rank must make the same calls in the same order."""
 
     def __init__(self, rank: int, world_size: int) -> None:
         self.rank = rank
@@ -79,23 +79,23 @@ class Ranks:
         message, deadline = json.dumps(value).encode(), time.monotonic() + timeout
         try:
             if self.rank:
-                reply = self._ask(message, deadline)
+                reply = self._exchange_as_follower(message, deadline)
             else:
-                reply = self._answer(message, join, deadline)
+                reply = self._exchange_as_leader(message, join, deadline)
         except BaseException as error:
             if isinstance(error, _AbsentError) and not isinstance(error.__cause__, TimeoutError):
                 self._gone.update(error.args[0])
-            cause = _explained(error, self.rank, timeout)
-            self._hang_up(cause or f"Rank 0 was stopped by {error!r}.")
+            cause = _explanation(error, self.rank, timeout)
+            self._disconnect(cause or f"Rank 0 was stopped by {error!r}.")
             if cause is None:
                 raise
             raise CheckpointError(cause) from error
         if "error" in reply:
-            self._hang_up(reply["error"])
+            self._disconnect(reply["error"])
             raise CheckpointError(reply["error"])
         return reply["value"]
 
-    def _ask(self, message: bytes, deadline: float) -> Any:
+    def _exchange_as_follower(self, message: bytes, deadline: float) -> Any:
         try:
             if not self._peers:
                 self._connect(deadline)
@@ -104,7 +104,9 @@ class Ranks:
         except OSError as error:
             raise _AbsentError([0]) from error
 
-    def _answer(self, message: bytes, join: Callable[[list[Any]], Any], deadline: float) -> Any:
+    def _exchange_as_leader(
+        self, message: bytes, join: Callable[[list[Any]], Any], deadline: float
+    ) -> Any:
         if not self._peers:
             self._accept(deadline)
         values = [json.loads(message)]
@@ -114,19 +116,19 @@ class Ranks:
             except OSError as error:
                 raise _AbsentError([rank]) from error
         reply = {"value": join(values)}
-        self._tell_all(reply, deadline)
+        self._send_to_all(reply, deadline)
         return reply
 
-    def _tell_all(self, reply: dict[str, Any], deadline: float) -> None:
+    def _send_to_all(self, reply: dict[str, Any], deadline: float) -> None:
         message = json.dumps(reply).encode()
         for peer in self._peers.values():
             with contextlib.suppress(OSError):  # The next call reports a rank that has gone.
                 _send(peer, message, deadline)
 
-    def _hang_up(self, cause: str) -> None:
+    def _disconnect(self, cause: str) -> None:
         """Half a message may be under way, so a later call starts over with new connections."""
         if not self.rank:
-            self._tell_all({"error": cause}, time.monotonic())
+            self._send_to_all({"error": cause}, time.monotonic())
         self._forget_peers()
 
     def _forget_peers(self) -> None:
@@ -134,51 +136,60 @@ class Ranks:
             peer.close()
         self._peers = {}
 
-    def _ticket(self, added: int) -> int:
-        """A secret and a port in one number, because only a counter is read without waiting."""
-        store = paddle.base.core.create_or_get_global_tcp_store()
-        return store.add(f"ppckpt/ticket-{self._attempts}", added)
-
     def _connect(self, deadline: float) -> None:
-        ticket = poll(lambda: self._ticket(0) or None, _left(deadline))
+        def ticket_from_store() -> int | None:
+            with contextlib.suppress(OSError):  # Rank 0 may not have started the store yet.
+                return rendezvous.add(self._ticket_key(), 0, _seconds_left(deadline)) or None
+            return None
+
+        ticket = poll(ticket_from_store, _seconds_left(deadline))
         if ticket is None:
             raise TimeoutError
         self._attempts += 1
-        peer = socket.create_connection((_first_host(), ticket % _PORTS), _left(deadline))
-        self._keep(0, peer)
+        address = rendezvous.store_address()[0], ticket % _PORTS
+        peer = socket.create_connection(address, _seconds_left(deadline))
+        self._add_peer(0, peer)
         peer.sendall(_GREETING.pack(ticket, self.rank))
 
-    def _accept(self, deadline: float) -> None:
-        # It listens no more widely than the store does, and only until the ranks have arrived.
-        host = "127.0.0.1" if _first_host() in ("127.0.0.1", "localhost") else ""
-        with socket.create_server((host, 0), backlog=self.world_size) as server:
-            ticket = self._ticket(secrets.randbits(46) * _PORTS + server.getsockname()[1])
-            self._attempts += 1
-            missing, patience = set(range(1, self.world_size)), _PATIENCE_SECONDS
-            while missing:
-                try:
-                    server.settimeout(min(_left(deadline), patience))
-                    peer = server.accept()[0]
-                except TimeoutError as error:
-                    if time.monotonic() >= deadline:
-                        raise _AbsentError(sorted(missing)) from error
-                    logger.warning(
-                        "Rank 0 is still waiting for rank %s. Every rank must make this call.",
-                        some_of(sorted(missing)),
-                    )
-                    patience *= 4
-                    continue
-                shown = rank = None
-                with contextlib.suppress(OSError):
-                    soon = time.monotonic() + _GREETING_SECONDS
-                    shown, rank = _GREETING.unpack(_read(peer, _GREETING.size, soon))
-                if shown == ticket and rank in missing:
-                    missing.remove(rank)
-                    self._keep(rank, peer)
-                else:
-                    peer.close()
+    def _ticket_key(self) -> str:
+        return f"ppckpt/ticket-{self._attempts}"
 
-    def _keep(self, rank: int, peer: socket.socket) -> None:
+    def _accept(self, deadline: float) -> None:
+        rendezvous.allow_connections(self.world_size)
+        # It listens no more widely than the store does, and only until the ranks have arrived.
+        host = "127.0.0.1" if rendezvous.store_address()[0] in ("127.0.0.1", "localhost") else ""
+        with rendezvous.store(), socket.create_server((host, 0), backlog=self.world_size) as server:
+            ticket = secrets.randbits(46) * _PORTS + server.getsockname()[1]
+            rendezvous.publish(self._ticket_key(), ticket, _seconds_left(deadline))
+            self._attempts += 1
+            self._admit_all(server, ticket, deadline)
+
+    def _admit_all(self, server: socket.socket, ticket: int, deadline: float) -> None:
+        missing, patience = set(range(1, self.world_size)), _PATIENCE_SECONDS
+        while missing:
+            try:
+                server.settimeout(min(_seconds_left(deadline), patience))
+                peer = server.accept()[0]
+            except TimeoutError as error:
+                if time.monotonic() >= deadline:
+                    raise _AbsentError(sorted(missing)) from error
+                logger.warning(
+                    "Rank 0 is still waiting for rank %s. Every rank must make this call.",
+                    some_of(sorted(missing)),
+                )
+                patience *= 4
+                continue
+            shown_ticket = rank = None
+            with contextlib.suppress(OSError):
+                soon = time.monotonic() + _GREETING_SECONDS
+                shown_ticket, rank = _GREETING.unpack(_read(peer, _GREETING.size, soon))
+            if shown_ticket == ticket and rank in missing:
+                missing.remove(rank)
+                self._add_peer(rank, peer)
+            else:
+                peer.close()
+
+    def _add_peer(self, rank: int, peer: socket.socket) -> None:
         self._peers[rank] = peer
         peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         peer.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
@@ -192,7 +203,7 @@ class _AbsentError(Exception):
     """Its argument lists the ranks that did not answer, and its cause says why."""
 
 
-def _explained(error: BaseException, rank: int, timeout: float) -> str | None:
+def _explanation(error: BaseException, rank: int, timeout: float) -> str | None:
     if not isinstance(error, _AbsentError):
         return None
     absent = some_of(error.args[0])
@@ -208,13 +219,7 @@ def _explained(error: BaseException, rank: int, timeout: float) -> str | None:
     )
 
 
-def _first_host() -> str:
-    """Where rank 0 runs, in the order in which Paddle looks for its store."""
-    first = os.getenv("PADDLE_MASTER") or os.getenv("PADDLE_TRAINER_ENDPOINTS", "").split(",")[0]
-    return first.rpartition(":")[0]
-
-
-def _left(deadline: float) -> float:
+def _seconds_left(deadline: float) -> float:
     return max(deadline - time.monotonic(), 0.01)
 
 
@@ -229,7 +234,7 @@ def _has_ended(peer: socket.socket) -> bool:
 
 
 def _send(peer: socket.socket, message: bytes, deadline: float) -> None:
-    peer.settimeout(_left(deadline))
+    peer.settimeout(_seconds_left(deadline))
     peer.sendall(_LENGTH.pack(len(message)) + message)
 
 
@@ -240,7 +245,7 @@ def _receive(peer: socket.socket, deadline: float) -> bytearray:
 def _read(peer: socket.socket, size: int, deadline: float) -> bytearray:
     data = bytearray()
     while len(data) < size:
-        peer.settimeout(_left(deadline))
+        peer.settimeout(_seconds_left(deadline))
         if not (part := peer.recv(min(size - len(data), 1 << 20))):
             raise ConnectionError("its connection was closed")
         data += part

@@ -26,7 +26,7 @@ _RESTART_POSITION = {"T_cur", "T_i"}
 
 @dataclass
 class Rate:
-    """Exactly one of `scheduler` and `value` is set."""
+    """A learning rate: either a `scheduler`, or a constant `value` and the call that sets it."""
 
     scheduler: Any = None
     value: float | None = None
@@ -50,22 +50,28 @@ def optimizer_rate(optimizer: Any) -> Rate:
 
 
 def program_rates(program: Any, model: Model) -> list[Rate]:
+    """One Rate for each of a Program's rate variables."""
     scheduler = getattr(program, "lr_scheduler", None)
     rates = []
     for name, variable in model.rates.items():
         if scheduler is not None and scheduler._var_name == name:
             rates.append(Rate(scheduler))
         else:
-            values = variable.source().copy()
-
-            def set_value(value: float, to: LiveTensor = variable, like: Any = values) -> None:
-                to.assign(np.full_like(like, value))
-
-            rates.append(Rate(None, float(values.item()), set_value))
+            rates.append(_variable_rate(variable))
     return rates
 
 
+def _variable_rate(variable: LiveTensor) -> Rate:
+    values = variable.source().copy()
+
+    def set_value(value: float) -> None:
+        variable.assign(np.full_like(values, value))
+
+    return Rate(None, float(values.item()), set_value)
+
+
 def _inner(scheduler: Any) -> Iterator[tuple[str, Any]]:
+    """The schedulers directly inside this one, as LinearWarmup holds one, by attribute."""
     for name, value in vars(scheduler).items():
         if is_scheduler(value):
             yield name, value
@@ -80,6 +86,7 @@ def _is_plain(value: Any) -> bool:
 
 
 def describe(scheduler: Any) -> Description:
+    """A scheduler's kind and plain attributes, and the same for those inside it."""
     inner = {name: describe(value) for name, value in _inner(scheduler)}
     kinds = ", ".join(description["kind"] for description in inner.values())
     attributes = {
@@ -95,7 +102,7 @@ def describe(scheduler: Any) -> Description:
 
 
 def edits(scheduler: Any, saved: Description) -> list[str]:
-    """The settings that differ from the saved ones."""
+    """A phrase for each setting that differs from the saved one."""
     position = {*scheduler.state_dict(), *_RESTART_POSITION}
     now = describe(scheduler)["attributes"]
     found = [
@@ -119,6 +126,8 @@ def restore(scheduler: Any, saved: Description) -> None:
 
 def move_to(scheduler: Any, state: dict[str, Any], old_base: float | None = None) -> None:
     """Keep the scheduler's own settings, and take only the saved position."""
+    if isinstance(scheduler, schedulers.OneCycleLR):  # It raises past its end.
+        state = {**state, "last_epoch": min(state["last_epoch"], scheduler.total_steps)}
     if isinstance(scheduler, schedulers.ReduceOnPlateau):
         scheduler.set_state_dict(state)
         scheduler.last_lr *= scheduler.base_lr / old_base if old_base else 1
@@ -133,6 +142,7 @@ def move_to(scheduler: Any, state: dict[str, Any], old_base: float | None = None
 
 
 def _family(scheduler: Any) -> list[Any]:
+    """The scheduler and all that are inside it, at any depth."""
     return [scheduler, *(member for _, inner in _inner(scheduler) for member in _family(inner))]
 
 
@@ -158,16 +168,56 @@ def fits(scheduler: Any, state: Any) -> bool:
 
 
 def rate_at(scheduler: Any, state: dict[str, Any]) -> float | None:
-    """The rate that a built-in scheduler's settings give at a saved position, if they decide it."""
+    """The rate that the scheduler's settings give at a saved position, if they decide it."""
     if not all(map(_can_jump, _family(scheduler))):
-        return None
-    trial = copy.deepcopy(scheduler)
-    trial.verbose = False
+        return rate_from_code(scheduler, lambda trial: restore_bare(trial, state))
+    trial = copy_scheduler(scheduler)
     move_to(trial, state)
     return float(trial.last_lr)
 
 
+def rate_from_code(scheduler: Any, restore_into: Callable[[Any], object]) -> float | None:
+    """The rate that the user's function or subclass gives at a saved position.
+
+    A checkpoint cannot hold code, so only this rate can show that it was edited. The result is
+    None if no code of the user's is involved, or if the position alone does not decide the rate.
+    """
+    family = _family(scheduler)
+    steps_as_usual = all(each.step.__module__ == schedulers.__name__ for each in family)
+    if not (steps_as_usual and any(map(_has_users_code, family))):
+        return None
+    trial, found = copy_scheduler(scheduler), set()
+    try:
+        restore_into(trial)
+        # A rate that is computed from the one before, or from a count of calls, varies here.
+        for previous_rate in (trial.last_lr, 0.0, 2 * trial.last_lr + 1):
+            for each in _family(trial):
+                each.last_lr = previous_rate
+            found.add(float(trial.get_lr()))
+    except Exception:  # The user's code need not expect such a call.
+        return None
+    return found.pop() if len(found) == 1 else None
+
+
+def _has_users_code(scheduler: Any) -> bool:
+    functions = [v for v in vars(scheduler).values() if callable(v) and not is_scheduler(v)]
+    return bool(functions) or type(scheduler).__module__ != schedulers.__name__
+
+
+def copy_scheduler(value: Any) -> Any:
+    """Copy a scheduler and those inside it. A deep copy might take a whole model along."""
+    if type(value) in (list, tuple):
+        return type(value)(map(copy_scheduler, value))
+    if not is_scheduler(value):
+        return value.copy() if type(value) is dict else value
+    trial = copy.copy(value)
+    vars(trial).update({name: copy_scheduler(item) for name, item in vars(value).items()})
+    trial.verbose = False
+    return trial
+
+
 def restore_bare(scheduler: Any, state: dict[str, Any]) -> None:
+    """Take the position in a `state_dict()` that another program saved."""
     _set_state(scheduler, state)
     _find_restart(scheduler)
 

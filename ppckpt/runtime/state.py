@@ -2,18 +2,17 @@
 
 import contextlib
 import copy
-import itertools
-import operator
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import paddle
 
 from ppckpt.errors import ConfigError, some_of
-from ppckpt.runtime import programs, rates, streams
-from ppckpt.runtime.engines.placing import Placing
-from ppckpt.runtime.engines.shares import RankSet, Share
-from ppckpt.runtime.live import LiveTensor, ScopeTensor, dygraph, is_paddle_tensor
+from ppckpt.runtime import programs, rates
+from ppckpt.runtime.attributes import take_baselines
+from ppckpt.runtime.extras import as_given, flatten_extras
+from ppckpt.runtime.extras import loader_of as loader_of
+from ppckpt.runtime.live import LiveTensor, ScopeTensor
 from ppckpt.runtime.model import (
     Model,
     check_model,
@@ -23,27 +22,30 @@ from ppckpt.runtime.model import (
     is_training_program,
 )
 from ppckpt.runtime.optimizers import DygraphOptimizer, Optimizer
+from ppckpt.runtime.parallel.placing import Placing
+from ppckpt.runtime.parallel.shares import RankSet, Share
 from ppckpt.runtime.ranks import Ranks, current
+from ppckpt.runtime.structure import Structure, can_watch
 from ppckpt.runtime.wrappers import (
     Wrapped,
     flatten,
     is_optimizer,
-    parameters_of,
     unwrap,
     without_wrappers,
 )
 from ppckpt.tensors.generated_names import without_rank
 from ppckpt.tensors.pieces import Shard, TensorKey, check_shard
 
+# These two names are in checkpoints.
 UNLISTED = "unlisted weights"  # The extra that holds a Model's `unlisted`.
 COPIES = "copies of tied layers"  # The extra for a later pipeline stage's own values of them.
 
-_LAYER_TABLES = operator.itemgetter("_parameters", "_buffers", "_sub_layers", "_state_dict_hooks")
-_FORM = operator.attrgetter("name", "shape", "strides", "dtype", "stop_gradient")
-
 
 class Job:
-    """The user's objects, checked."""
+    """The model, optimizers, extras and shards that the user passed, checked.
+
+    The user's dicts and lists may change later, so each use looks into them again.
+    """
 
     def __init__(
         self,
@@ -52,78 +54,87 @@ class Job:
         extras: Mapping[str, Any] | None,
         shards: Mapping[str, Shard] | None,
         ranks: Ranks,
+        *,
+        tracks_attributes: bool = True,
     ) -> None:
+        """With `tracks_attributes`, what changes in the Layers' attributes from now on is saved."""
         check_model(model)
-        if not isinstance(extras, Mapping | None):
-            raise ConfigError("extras must map names to objects, as in extras={'ema': ema}.")
-        if not isinstance(shards, Mapping | None) or not all(
-            isinstance(shard, Shard) for shard in (shards or {}).values()
-        ):
-            raise ConfigError(
-                "shards must map keys to Shards, as in {'head.weight': Shard(1, 0, 10)}."
-            )
-        own_extras = {}
-        if isinstance(model, paddle.Model):
-            optimizer = model._optimizer if optimizer is None else optimizer
-            own_extras = {"scaler": getattr(model, "_scaler", None)}
+        _check_arguments(extras, shards)
         self.model = model
-        self.optimizer = optimizer
+        self.optimizer = self._given_optimizer = optimizer
         self._given_extras = {} if extras is None else extras
-        self._named_extras = own_extras
-        self._held: list[tuple[object, Any]] = []
+        self._named_extras: dict[str, Any] = {}  # Also those that left the user's dict since.
+        self._objects: list[tuple[object, Any]] = []
         self.shards = dict(shards or {})
         self.replicas: dict[str, RankSet] = {}  # For each key of `shards`, who declares the same.
         self.ranks = ranks
         self._state: State | None = None
-        self._take_objects()
+        self._refresh()
+        if tracks_attributes:
+            for _, given in self._objects:
+                if is_layer(root := unwrap(given)):
+                    take_baselines(root)
 
-    def _take_objects(self) -> None:
-        """The user's dicts and lists may have gained an object, or swapped one, since the last."""
+    def _refresh(self) -> None:
+        """Collect the optimizers and extras, and drop the State if any object is another now."""
         self._named_extras.update(self._given_extras)
-        extras = dict(_extras(self._named_extras))
+        from_model = {}
+        if isinstance(self.model, paddle.Model):  # Each `prepare()` replaces these.
+            from_model["scaler"] = getattr(self.model, "_scaler", None)
+            if self._given_optimizer is None:
+                self.optimizer = self.model._optimizer
+        extras = dict(flatten_extras(from_model | self._named_extras))
         self.optimizers = flatten(self.optimizer)
-        self.extra_optimizers = {n: x for n, x in extras.items() if is_optimizer(x)}
-        self.extras = {n: x for n, x in extras.items() if n not in self.extra_optimizers}
-        held = [
-            *(self.model.items() if isinstance(self.model, Mapping) else ()),
-            *enumerate(each.optimizer for each in self.optimizers),
-            *((n, x.values if isinstance(x, PlainDict) else x) for n, x in extras.items()),
-        ]
-        if [(n, id(x)) for n, x in held] != [(n, id(x)) for n, x in self._held]:
-            self._held, self._state = held, None
+        self.extra_optimizers = {name: x for name, x in extras.items() if is_optimizer(x)}
+        self.extras = {name: x for name, x in extras.items() if name not in self.extra_optimizers}
+
+        models = self.model if isinstance(self.model, Mapping) else {"": unwrap(self.model)}
+        objects: list[tuple[object, Any]] = list(models.items())
+        if isinstance(self.optimizer, Mapping):
+            objects += self.optimizer.items()
+        objects += enumerate(each.optimizer for each in self.optimizers)
+        objects += [(name, as_given(extra)) for name, extra in extras.items()]
+        if _identities(objects) != _identities(self._objects):
+            self._objects, self._state = objects, None
 
     @property
     def trains(self) -> bool:
+        self._refresh()
         return bool(self.optimizers or self.extra_optimizers) or is_training_program(self.model)
 
     def state(self) -> "State":
-        """Walked anew only if the job's structure has changed."""
-        self._take_objects()
+        """The job's State, which is walked anew only if its structure has changed."""
+        self._refresh()
         if self._state is None or not self._state.is_current():
             self._state = None  # It may hold tensors that the job has dropped.
             self._state = State(self)
         return self._state
 
     def declared_slices(self) -> dict[str, tuple[int, int]]:
-        """For `find_replicas` on every rank. A job that has no State fails in its save."""
+        """The offset and size of each of this rank's `shards`, for `find_replicas`."""
+        if not self.shards:
+            return {}
+        # A job that has no State fails in its save, where the other ranks hear of it.
         with contextlib.suppress(Exception):
-            declared = self.state().declared.items() if self.shards else ()
             return {
-                without_rank(name): (self.shards[name].offset, live.size) for name, live in declared
+                without_rank(name): (self.shards[name].offset, live.size)
+                for name, live in self.state().declared.items()
             }
         return {}
 
     def find_replicas(self, slices: list[dict[str, Any]]) -> None:
-        """Takes each rank's `declared_slices`."""
+        """Find the ranks that hold the same shards, from all ranks' `declared_slices`, if any."""
+        own_slices = slices[self.ranks.rank] if slices else {}
         replicas = {
             name: tuple(rank for rank, theirs in enumerate(slices) if theirs.get(name) == own)
-            for name, own in slices[self.ranks.rank].items()
+            for name, own in own_slices.items()
         }
         replicas = {name: ranks for name, ranks in replicas.items() if len(ranks) > 1}
         if replicas != self.replicas:
             self.replicas, self._state = replicas, None
 
     def forget(self) -> None:
+        """Drop the cached State, and with it the tensors that it holds."""
         self._state = None
 
 
@@ -131,44 +142,56 @@ class State:
     """Each real tensor of a job, under a key that does not depend on generated names.
 
     A tensor knows its whole shape, this rank's share of it, and which ranks write that.
+
+    Attributes:
+        layers: The extras that are Layers. They are written in place, as the model is.
+        extras: The extras that load themselves.
+        models: The model under "", and the user's `layers`.
+        owners: The key for each tensor's Paddle name. A tied weight has the first of its keys.
+        declared: The tensors that `shards` names.
+        copies: For each key under `COPIES`, the tensor under the tied layer's usual key.
     """
 
     def __init__(self, job: Job) -> None:
         self.ranks = job.ranks
         self.program = unwrap(job.model) if is_program(job.model) else None
         self.model = describe_model(job.model)
-        # The extras that are written in place, as the model is, and those that load themselves.
-        self.layers: dict[str, Model] = {}
-        self.extras: dict[str, Any] = {}
-        for name, extra in job.extras.items():
-            layer = describe_model(extra) if is_layer(extra) else None
-            if layer and not layer.loaders:
-                self.layers[name] = layer
-            else:
-                self.extras[name] = extra
+        self.layers, self.extras = _layers_and_others(job.extras)
         self.models = {"": self.model, **self.layers}
         for name, model in self.models.items():
             if model.unlisted:
                 self.layers[f"{name} {UNLISTED}".strip()] = Model(model.unlisted)
-        self.tensors: dict[TensorKey, LiveTensor] = {
-            ("weights", key): live for key, live in self.model.weights.items()
-        }
-        for name, model in self.layers.items():
-            self.tensors.update((("extras", name, k), live) for k, live in model.weights.items())
+        self.tensors = self._tensors_by_key()
         self.shards = list(job.shards)
-        self.declared = self._declared(job)
+        self.declared = self._find_declared(job)
         given = [*job.optimizers, *flatten(job.extra_optimizers)]
         self._placing = self._place(job, given)
         self.owners = {live.name: key for key, live in reversed(self.tensors.items())}
         self.copies = self._add_copies()
         self.wrapped = list(map(self._placing.outermost, given))
-        self.optimizers = self._optimizers(job)
+        self.optimizers = self._describe_optimizers(job)
         self.splits_weights = self._placing.splits_weights
-        self.is_sharded = bool(
-            job.shards or self.splits_weights or any(each.splits_slots for each in self.optimizers)
-        )
+        self.splits_slots = any(each.splits_slots for each in self.optimizers)
+        self.is_sharded = bool(job.shards or self.splits_weights or self.splits_slots)
         self.trains = bool(self.wrapped or self.model.rates)
-        self._marks: list[Any] | None = None
+        self._structure: Structure | None = None
+
+    def _tensors_by_key(self) -> dict[TensorKey, LiveTensor]:
+        tensors: dict[TensorKey, LiveTensor] = {
+            ("weights", key): live for key, live in self.model.weights.items()
+        }
+        for name, layer in self.layers.items():
+            tensors |= {("extras", name, key): live for key, live in layer.weights.items()}
+        return tensors
+
+    def layers_by_prefix(self) -> dict[str, Any]:
+        """Each Layer of the model and of the extras, once. An extra's prefixes start `name:`."""
+        found: dict[int, tuple[str, Any]] = {}
+        for name, model in self.models.items():
+            for prefix, layer in model.layers:
+                if id(layer) not in found:
+                    found[id(layer)] = f"{name}:{prefix}" if name else prefix, layer
+        return dict(found.values())
 
     def frozen_keys(self) -> list[str]:
         """The model's weights that no optimizer changes."""
@@ -188,18 +211,19 @@ class State:
             return rates.program_rates(self.program, self.model)
         return [rates.optimizer_rate(each.optimizer) for each in self.wrapped]
 
-    def _declared(self, job: Job) -> dict[str, LiveTensor]:
-        labels = {label(key): key for key in reversed(self.tensors)} if job.shards else {}
+    def _find_declared(self, job: Job) -> dict[str, LiveTensor]:
+        if not job.shards:
+            return {}
+        keys = {display_key(key): key for key in reversed(self.tensors)}
         found = {}
         for name, shard in job.shards.items():
-            if key := labels.get(name) or labels.get(without_wrappers(name)):
+            if key := keys.get(name) or keys.get(without_wrappers(name)):
                 found[name] = self.tensors[key]
                 check_shard(shard, found[name].shape, name)
             # Paddle 2 has no empty parameters, so a rank with an empty shard may have no tensor.
             elif self.ranks.world_size == 1:
                 raise ConfigError(
-                    f"shards names {name!r}, which the model lacks. Its keys are: "
-                    f"{some_of(labels)}."
+                    f"shards names {name!r}, which the model lacks. Its keys are: {some_of(keys)}."
                 )
         return found
 
@@ -212,12 +236,15 @@ class State:
         return Placing(list(self.models.values()), optimizers, declared)
 
     def _add_copies(self) -> dict[TensorKey, LiveTensor]:
-        """Give them keys of their own. Returns, for each, the tensor under the usual key."""
+        """Give a later pipeline stage's own values of a tied layer a key of their own."""
         found = {}
         for live, (index, share) in self._placing.copies.items():
-            key = ("extras", COPIES, f"{label(self.owners[live.name])}@{index}")
-            found[key], self.tensors[key], self.owners[live.name] = live, copy.copy(live), key
-            self.tensors[key].share = share
+            key = ("extras", COPIES, f"{display_key(self.owners[live.name])}@{index}")
+            own_values = copy.copy(live)
+            own_values.share = share
+            self.tensors[key] = own_values
+            self.owners[live.name] = key
+            found[key] = live
         return found
 
     def is_elsewhere(self, key: str, model: Model | None = None) -> bool:
@@ -226,12 +253,34 @@ class State:
         if model is self.model and any(without_rank(name) == key for name in self.shards):
             return True
         # A `state_dict()` of the user's own may give any names, which tell nothing of the stage.
-        return any(not model.is_plain or stage.is_on_another(key) for stage in model.stages)
+        if not model.is_plain:
+            return model.is_partial
+        is_on_another_stage = any(stage.is_on_another(key) for stage in model.stages)
+        return is_on_another_stage or any(each.is_on_another(key) for each in model.experts)
+
+    def tied_keys(self) -> dict[str, str]:
+        """For each weight that Fleet keeps equal across pipeline stages, this stage's key."""
+        ties = {key: name for stage in self.model.stages for key, name in stage.ties.items()}
+        weights = self.model.weights.items() if ties else ()
+        return {ties[id(live.outer)]: key for key, live in weights if id(live.outer) in ties}
+
+    def parameter_keys(
+        self, optimizer: Optimizer, key_in_file: Callable[[TensorKey], str]
+    ) -> dict[str, str]:
+        """Map each parameter's Paddle name to the key that its slots have in a checkpoint.
+
+        A parameter that no Layer holds is known by its position in the optimizer.
+        """
+        keys = {}
+        for position, name in enumerate(optimizer.parameters):
+            keys[name] = key_in_file(self.owners[name]) if name in self.owners else f"#{position}"
+        keys |= {name: each.buffer.key for name, each in optimizer.trained.items() if each.buffer}
+        return keys | {"": ""}
 
     def slot_share(
         self, optimizer: Optimizer, name: str, slot: str, live: LiveTensor
     ) -> Share | None:
-        """For a slot of the parameter of this name."""
+        """This rank's part of a slot of the parameter `name`. None if all ranks hold it whole."""
         if not (self.is_sharded or optimizer.splits_slots):
             return live.share
         if isinstance(optimizer, DygraphOptimizer):
@@ -241,7 +290,7 @@ class State:
         return self._placing.slot_share(parameter, optimizer.trained.get(name), slot, live)
 
     def attached_optimizers(self) -> list[Optimizer]:
-        """Those that a wrapper of the model holds, and that the user did not pass."""
+        """The optimizers that a wrapper of the model holds, and that the user did not pass."""
         given = {id(each.optimizer) for each in self.wrapped}
         others = (x for x in self._placing.attached_optimizers() if id(x.optimizer) not in given)
         return list(map(self._dygraph_optimizer, others))
@@ -250,76 +299,50 @@ class State:
         wrapped = self._placing.outermost(given)
         return DygraphOptimizer(wrapped, self._placing.trained(wrapped))
 
-    def _optimizers(self, job: Job) -> list[Optimizer]:
+    def _describe_optimizers(self, job: Job) -> list[Optimizer]:
         if self.program is not None:
             model = self.model
             has_state = self.wrapped or model.rates or model.optimizer_variables
             return [Optimizer(model, job.optimizers)] if has_state else []
         if self.wrapped and any(type(t) is ScopeTensor for t in self.tensors.values()):
             raise ConfigError("In static mode, pass the Program as the model, not the Layer.")
-        given: Any = job.optimizer if isinstance(job.optimizer, Mapping) else {None: job.optimizer}
-        found: list[Optimizer] = []
-        for attribute, group in (("name", given), ("extra", job.extra_optimizers)):
-            for name in sorted(group, key=str):
-                for wrapped in flatten(group[name]):
-                    found.append(self._dygraph_optimizer(wrapped))
-                    setattr(found[-1], attribute, None if name is None else str(name))
+        by_name: Any = job.optimizer
+        if not isinstance(by_name, Mapping):
+            by_name = {None: by_name}
+        found = []
+        for name, optimizer in self._dygraph_optimizers(by_name):
+            optimizer.name = name
+            found.append(optimizer)
+        for name, optimizer in self._dygraph_optimizers(job.extra_optimizers):
+            optimizer.extra = name
+            found.append(optimizer)
         return found
 
+    def _dygraph_optimizers(self, by_name: Mapping[Any, Any]) -> list[tuple[str | None, Optimizer]]:
+        return [
+            (None if name is None else str(name), self._dygraph_optimizer(wrapped))
+            for name in sorted(by_name, key=str)
+            for wrapped in flatten(by_name[name])
+        ]
+
     def remember(self) -> None:
-        """Note the structure, for `is_current`. A `state_dict()` of the user's own may vary."""
-        if all(m.is_plain for m in self.models.values()) and not self._placing.moves_weights:
-            slots = (live for each in self.optimizers for live in each.slots.values())
-            tensors = list(
-                dict.fromkeys([*self.tensors.values(), *slots, *self.model.rates.values()])
-            )
-            self._variables = [live.name for live in tensors if type(live) is ScopeTensor]
-            dygraph = [live for live in tensors if type(live) is LiveTensor]
-            self._watched = [live.tensor for live in dygraph]
-            self._layers = [vars(layer) for m in self.models.values() for _, layer in m.layers]
-            # A step may replace the local part of an auto-parallel tensor.
-            if all(live.outer is live.tensor for live in dygraph) and all(
-                tensor.is_dense() and tensor._is_initialized() for tensor in self._watched
-            ):
-                # A device's tensors are found again at each save, so they may move.
-                self._viewed = [t for t in self._watched if t.place.is_cpu_place()]
-                self._marks, self._kept = self._structure()
+        """Note the job's structure, so that `is_current` can let this State be used again."""
+        models = self.models.values()
+        # A `state_dict()` of the user's own may give something else at each call.
+        if self._placing.moves_weights or not all(model.is_plain for model in models):
+            return
+        slots = [live for each in self.optimizers for live in each.slots.values()]
+        tensors = list(dict.fromkeys([*self.tensors.values(), *slots, *self.model.rates.values()]))
+        if can_watch(tensors):
+            layers = [layer for model in models for _, layer in model.layers]
+            self._structure = Structure(layers, tensors, self.optimizers, self.program)
 
     def is_current(self) -> bool:
-        """Whether no layer, tensor or slot has appeared, gone, moved or changed its form."""
-        return self._marks is not None and self._structure()[0] == self._marks
-
-    def _structure(self) -> tuple[list[Any], list[Any]]:
-        """Marks to compare, and the objects to keep alive so that their ids stay theirs."""
-        chain = itertools.chain.from_iterable
-        tables = list(filter(None, chain(map(_LAYER_TABLES, self._layers))))
-        listed: list[Any] = []
-        for each in self.optimizers:
-            if isinstance(each, DygraphOptimizer):
-                tables += [*each.tables(), each.real._accumulators_holder]
-                listed += parameters_of(each.real)
-        objects = [*chain(map(dict.values, tables)), *listed]
-        marks = [
-            list(chain(tables)),
-            list(map(id, objects)),
-            sum(map(len, self._layers)),
-            list(map(_FORM, self._watched)),
-            [tensor.data_ptr() for tensor in self._viewed],
-        ]
-        if self._variables:
-            scope = paddle.static.global_scope()
-            found = (
-                variable and variable.get_tensor()
-                for variable in map(scope.find_var, self._variables)
-            )
-            marks.append(
-                [t and t._is_initialized() and (t._ptr(), t.shape(), t._dtype()) for t in found]
-            )
-            marks.append(None if self.program is None else programs.variables(self.program))
-        return marks, objects
+        """Whether this State is known to describe the job still."""
+        return self._structure is not None and self._structure.is_unchanged()
 
 
-def label(key: TensorKey) -> str:
+def display_key(key: TensorKey) -> str:
     """A tensor's name in messages, in `shards` and in `fresh_state`."""
     return ".".join(key[1:])
 
@@ -331,57 +354,26 @@ def parameter_key(key: TensorKey) -> str:
     return f"{key[1].removesuffix(' ' + UNLISTED)}:{key[2]}"
 
 
-def loader_of(extra: Any) -> Any:
-    return getattr(extra, "set_state_dict", None) or getattr(extra, "load_state_dict", None)
+def _check_arguments(extras: Any, shards: Any) -> None:
+    if not isinstance(extras, Mapping | None):
+        raise ConfigError("extras must map names to objects, as in extras={'ema': ema}.")
+    if shards is None:
+        return
+    if not (isinstance(shards, Mapping) and all(isinstance(x, Shard) for x in shards.values())):
+        raise ConfigError("shards must map keys to Shards, as in {'head.weight': Shard(1, 0, 10)}.")
 
 
-def _extras(given: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, extra in given.items():
-        if extra is None:
-            continue
-        extra = streams.resumable(extra)
-        is_named = isinstance(name, str) or bool(prefix)
-        if is_named and (_is_stateful(extra) or is_optimizer(extra)):
-            yield f"{prefix}{name}", extra
-        elif is_named and isinstance(extra, MutableMapping):
-            stateful = {key: value for key, value in extra.items() if _is_stateful(value)}
-            yield from _extras(stateful, f"{prefix}{name}.")
-            yield f"{prefix}{name}", PlainDict(extra)
+def _identities(objects: list[tuple[object, Any]]) -> list[tuple[object, int]]:
+    return [(name, id(value)) for name, value in objects]
+
+
+def _layers_and_others(extras: dict[str, Any]) -> tuple[dict[str, Model], dict[str, Any]]:
+    """A Layer with a `set_state_dict` of its own counts among the others."""
+    layers, others = {}, {}
+    for name, extra in extras.items():
+        layer = describe_model(extra) if is_layer(extra) else None
+        if layer and not layer.loaders:
+            layers[name] = layer
         else:
-            raise ConfigError(
-                f"extras[{name!r}] is a {type(extra).__name__}. An extra needs a string for a "
-                "name, and is a dict or has state_dict(), and set_state_dict() or "
-                "load_state_dict(). Pass plain values as states."
-            )
-
-
-def _is_stateful(value: Any) -> bool:
-    return hasattr(value, "state_dict") and bool(loader_of(value))
-
-
-class PlainDict:
-    """A dict as an extra. It is changed in place, since the loop goes on using it."""
-
-    def __init__(self, values: MutableMapping[Any, Any]) -> None:
-        self.values = values
-
-    def state_dict(self) -> dict[Any, Any]:
-        return {key: value for key, value in self.values.items() if not _is_stateful(value)}
-
-    def set_state_dict(self, saved: Mapping[Any, Any]) -> None:
-        for key in self.state_dict().keys() - saved.keys():
-            del self.values[key]
-        for key, value in saved.items():
-            old: Any = self.values.get(key)
-            if isinstance(old, dict) and isinstance(value, dict):
-                PlainDict(old).set_state_dict(value)
-            elif _is_alike(old, value):
-                with dygraph():
-                    old.copy_(value, True)
-            else:
-                self.values[key] = value
-
-
-def _is_alike(old: Any, new: Any) -> bool:
-    are_tensors = is_paddle_tensor(old) and is_paddle_tensor(new)
-    return are_tensors and (old.shape, old.dtype) == (new.shape, new.dtype)
+            others[name] = extra
+    return layers, others

@@ -1,7 +1,8 @@
 """What the hooks for other projects' trainers need from Paddle."""
 
+import contextlib
 import copy
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ save = paddle.save
 
 
 def assign(tensors: Mapping[str, Any], values: Mapping[str, Any]) -> None:
+    """Copy into each tensor the value under its key."""
     for key, tensor in tensors.items():
         paddle.assign(values[key].detach().astype(tensor.dtype), tensor)
 
@@ -22,8 +24,42 @@ def cloned(weights: Mapping[str, Any]) -> dict[str, Any]:
     return {key: tensor.detach().clone() for key, tensor in weights.items()}
 
 
+@contextlib.contextmanager
+def with_weights(model: Any, weights: Mapping[str, Any]) -> Iterator[None]:
+    """Give a model other weights for a while."""
+    own = cloned(model.state_dict())
+    model.set_state_dict(dict(weights))
+    try:
+        yield
+    finally:
+        model.set_state_dict(own)
+
+
+def is_state_dict_of(model: Any, value: Any) -> bool:
+    """Say whether a value holds the model's own parameters, or AMP's casts of them."""
+    return isinstance(value, Mapping) and all(
+        key in value and (value[key] is own or value[key].dtype != own.dtype)
+        for key, own in model.named_parameters()
+    )
+
+
+def sample_of_weights(model: Any) -> bytes:
+    """Return the values of the last trained parameter, to tell whether the weights were swapped."""
+    trained = [parameter for parameter in model.parameters() if not parameter.stop_gradient]
+    return trained[-1].numpy().tobytes() if trained else b""
+
+
+def advance_sampler(loader: Any, passes: int) -> bool:
+    """Shuffle as if a loader had made so many passes. False for a sampler that is not Paddle's."""
+    sampler: Any = getattr(loader, "batch_sampler", None)
+    if type(sampler) is not paddle.io.DistributedBatchSampler:
+        return False
+    sampler.set_epoch(sampler.epoch + passes)
+    return True
+
+
 def scaler_of(model: Any) -> Any:
-    """A `paddle.Model` makes its scaler in its first step, which is too late for a resume."""
+    """Return a `paddle.Model`'s scaler. It is made now, as the first step is too late."""
     adapter = model._adapter
     if adapter._amp_level != "O0" and getattr(model, "_scaler", None) is None:
         model._scaler = paddle.amp.GradScaler(**adapter._amp_configs)

@@ -8,8 +8,9 @@ import numpy as np
 import paddle
 
 from ppckpt.errors import ConfigError
-from ppckpt.runtime.engines.shares import is_a, paddles_classes
+from ppckpt.runtime.parallel.shares import is_a, paddles_classes
 
+# The attributes in which wrappers keep the optimizer inside them.
 _INNER = (
     "_inner_opt",
     "_optimizer",
@@ -36,10 +37,13 @@ _AROUND_OPTIMIZERS = (
     "HeterParallelOptimizer",
     "MixPrecisionOptimizer",
 )
-_HOLDERS = (paddle.Tensor, np.ndarray, dict, list, set)
+# An attribute of one of these types may hold state.
+_STATE_TYPES = (paddle.Tensor, np.ndarray, dict, list, set)
 
 
 class Wrapped(NamedTuple):
+    """A real optimizer, and the wrappers round it."""
+
     optimizer: Any
     wrappers: tuple[Any, ...]  # The outermost first.
 
@@ -48,24 +52,28 @@ def unwrap(model: Any, wrappers: list[Any] | None = None) -> Any:
     """The Layer or the Program itself. What was round it is added to `wrappers`."""
     if isinstance(model, paddle.Model):
         model = model.network
-    while attribute := _holder_in(model):
+    while attribute := _inner_attribute(model):
         if wrappers is not None:
             wrappers.append(model)
         model = getattr(model, attribute)
     return model._program if isinstance(model, paddle.static.CompiledProgram) else model
 
 
-def _holder_in(layer: Any) -> str | None:
-    return next(filter(None, map(_AROUND_LAYERS.get, paddles_classes(layer))), None)
+def _inner_attribute(layer: Any) -> str | None:
+    """The attribute that holds the wrapped Layer, if this is one of Paddle's wrappers."""
+    for name in paddles_classes(layer):
+        if name in _AROUND_LAYERS:
+            return _AROUND_LAYERS[name]
+    return None
 
 
 def without_wrappers(key: str) -> str:
-    """Fleet's wrappers put `_layers.` before the keys of the Layer inside them."""
+    """The key without the `_layers.` that Fleet's wrappers put before the keys inside them."""
     return re.sub(r"(?<![^.])_layers\.", "", key)
 
 
 def is_fleets_wrapper(layer: Any) -> bool:
-    return _holder_in(layer) is not None and not isinstance(layer, paddle.DataParallel)
+    return _inner_attribute(layer) is not None and not isinstance(layer, paddle.DataParallel)
 
 
 def parameters_of(optimizer: Any) -> list[Any]:
@@ -73,6 +81,7 @@ def parameters_of(optimizer: Any) -> list[Any]:
 
 
 def in_groups(groups: Iterable[Any]) -> list[Any]:
+    """The parameters in a list of parameters or of parameter groups."""
     return [p for g in groups for p in (g["params"] if isinstance(g, dict) else (g,))]
 
 
@@ -121,12 +130,10 @@ def shards_slots(wrapper: Any) -> bool:
 
 
 def unknown_wrappers(root: Any, layers: list[Any], optimizers: list[Wrapped]) -> Iterator[Any]:
-    """Those that may split a dygraph job across its ranks, for all that is known of them."""
+    """The wrappers that are not known here, and so may split a job's state across its ranks."""
     yield from (layer for layer in layers if is_a(layer, "MetaParallelBase"))
-    inner = root._sub_layers.get("_layers", root._sub_layers.get("_layer"))
-    is_list = any(is_a(inner, name) for name in ("LayerList", "LayerDict", "Sequential"))
-    if inner is not None and not is_list and len(root._sub_layers) == 1 and not root._parameters:
-        yield root  # It has the form of Paddle's wrappers.
+    if _looks_like_a_wrapper(root):
+        yield root
     for wrapper in (wrapper for each in optimizers for wrapper in each.wrappers):
         module = type(wrapper).__module__
         is_local = module.startswith("paddle.") and not module.startswith("paddle.distributed")
@@ -134,10 +141,18 @@ def unknown_wrappers(root: Any, layers: list[Any], optimizers: list[Wrapped]) ->
             yield wrapper
 
 
+def _looks_like_a_wrapper(layer: Any) -> bool:
+    """Whether it has the form of Paddle's wrappers: one Layer under their name for it, alone."""
+    inner = layer._sub_layers.get("_layers", layer._sub_layers.get("_layer"))
+    if inner is None or len(layer._sub_layers) > 1 or layer._parameters:
+        return False
+    return not any(is_a(inner, name) for name in ("LayerList", "LayerDict", "Sequential"))
+
+
 def refusals(around: list[Any], optimizers: list[Wrapped]) -> Iterator[str]:
     """Why a save would lose state, given the wrappers round the model and these optimizers."""
     for wrapper in around:
-        inner = set(map(id, getattr(wrapper, _holder_in(wrapper) or "").parameters()))
+        inner = set(map(id, getattr(wrapper, _inner_attribute(wrapper) or "").parameters()))
         if set(map(id, paddle.nn.Layer.parameters(wrapper))) - inner:
             yield f"{type(wrapper).__name__} has weights of its own. Move them into what it wraps"
     wrappers = [wrapper for each in optimizers for wrapper in each.wrappers]
@@ -146,7 +161,7 @@ def refusals(around: list[Any], optimizers: list[Wrapped]) -> Iterator[str]:
         if kind.__module__.startswith("paddle."):
             continue
         own = vars(wrapper)
-        held = [name for name in own if name not in _INNER and isinstance(own[name], _HOLDERS)]
+        held = [name for name in own if name not in _INNER and isinstance(own[name], _STATE_TYPES)]
         if held and not hasattr(kind, "state_dict"):
             yield (
                 f"the optimizer's wrapper, {kind.__name__}, is not known, and nothing would save "

@@ -11,6 +11,7 @@ import sys
 import zlib  # If Paddle is still to come, this is all that it takes.
 
 _PADDLE_LIBRARY = "paddle.base.libpaddle"
+_MFD_CLOEXEC = 1
 
 
 def repair() -> None:
@@ -42,7 +43,11 @@ def repair() -> None:
 
 def _second_copy(path: str) -> str:
     """The loader knows a library by its file, so a copy in memory loads anew."""
-    copy = f"/proc/self/fd/{os.memfd_create(os.path.basename(path))}"
+    import ctypes
+
+    # Many of conda's Pythons lack `os.memfd_create`, though the system has the call.
+    fd = ctypes.CDLL(None).memfd_create(os.fsencode(os.path.basename(path)), _MFD_CLOEXEC)
+    copy = f"/proc/self/fd/{fd}"
     with open(path, "rb") as source, open(copy, "wb") as target:
         target.write(source.read())
     return copy

@@ -6,10 +6,14 @@ import logging
 import os
 import sys
 import threading
+import weakref
+from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import Future
+from typing import Protocol
 
 from ppckpt.concurrency import signals_deferred
+from ppckpt.errors import SaveError
 from ppckpt.runs.checkpoint import Checkpoint
 
 logger = logging.getLogger("ppckpt")
@@ -61,13 +65,13 @@ _watched: set[int] = set()
 
 class Background:
     def __init__(self) -> None:
-        self._pending: _Save | None = None
+        self._pending: list[_Save] = []  # At most one, in a list so that one waiter can take it.
 
     def start(self, write: Callable[[], Checkpoint]) -> Future[Checkpoint]:
         save = _Save(write)
         save.future.set_running_or_notify_cancel()
         _watch_exit()
-        self._pending = save
+        self._pending = [save]
         _unreported.add(save)
         try:
             if threading.main_thread().is_alive():
@@ -80,24 +84,53 @@ class Background:
 
     def wait(self) -> None:
         """Wait for the save in flight, and raise its failure, once."""
-        while (save := self._pending) and save.pid == os.getpid():  # A child has no such thread.
+        while save := self._in_flight():
             save.wait()
-            if self._pending is save:  # Unless a signal handler has waited, or saved, meanwhile.
-                self._pending = None
-                _unreported.discard(save)
-                save.future.result()
+            try:
+                self._pending.remove(save)
+            except ValueError:  # Another thread, or a signal handler, has waited for it too.
+                continue
+            _unreported.discard(save)
+            save.future.result()
 
     @property
     def is_idle(self) -> bool:
-        return self._pending is None or self._pending.pid != os.getpid()
+        return self._in_flight() is None
+
+    def _in_flight(self) -> _Save | None:
+        """A forked child inherits the list, but not the thread that writes."""
+        return next((save for save in self._pending[:] if save.pid == os.getpid()), None)
+
+
+class Follower(Protocol):
+    """Work that goes on after saves, as a mirror's does."""
+
+    def wait(self) -> None: ...
+
+
+_followers: dict[int, weakref.WeakSet[Follower]] = defaultdict(weakref.WeakSet)  # By process.
+_failed_processes: set[int] = set()
+
+
+def wait_at_exit(follower: Follower) -> None:
+    """Wait for it before the process ends. If it raises `SaveError`, the exit status is 1."""
+    _watch_exit()
+    _followers[os.getpid()].add(follower)
 
 
 def _any_failed() -> bool:
+    """Wait for all of this process's background work, and tell whether any has failed."""
     own = [save for save in list(_unreported) if save.pid == os.getpid()]
     with signals_deferred():
         for save in own:
             save.wait()
-        return any(save.future.exception() for save in own)
+        for follower in list(_followers[os.getpid()]):
+            try:
+                follower.wait()
+            except SaveError as error:
+                logger.error("%s", error)
+                _failed_processes.add(os.getpid())
+        return os.getpid() in _failed_processes or any(save.future.exception() for save in own)
 
 
 class _FailingExit:
@@ -112,7 +145,8 @@ def _at_exit() -> None:
     try:
         _any_failed()
     finally:
-        if any(save.pid == os.getpid() for save in list(_unreported)):
+        is_unreported = any(save.pid == os.getpid() for save in list(_unreported))
+        if is_unreported or os.getpid() in _failed_processes:
             vars(sys)["_ppckpt_exit"] = _FailingExit()  # `sys` is the last module to go.
 
 

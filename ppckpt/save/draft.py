@@ -18,29 +18,31 @@ _SCAN_ITEMS = 1 << 18
 class SavedAs(Tensor):
     """A tensor that is cast as it is written, after any snapshot."""
 
-    __slots__ = ("label", "source")
+    __slots__ = ("key", "source")
 
-    def __init__(self, source: Tensor, dtype: str, label: str) -> None:
+    def __init__(self, source: Tensor, dtype: str, key: str) -> None:
         self.dtype = dtype
         self.shape = source.shape
         self.source = source
-        self.label = label
+        self.key = key
 
     def with_source(self, source: Tensor) -> Tensor:
-        return SavedAs(source, self.dtype, self.label)
+        return SavedAs(source, self.dtype, self.key)
 
     def copy_to(self, out: Array, box: Box | None = None) -> None:
-        cast(self.source, self.dtype, self.label).copy_to(out, box)
+        cast(self.source, self.dtype, self.key).copy_to(out, box)
 
 
 def with_entries(first: Encoded, second: Encoded) -> Encoded:
-    """Two encoded dicts as one, so that the first need not be encoded again."""
+    """Join two encoded dicts into one, so that the first need not be encoded again."""
     entries = [second.opcodes[0].removeprefix(pickle.EMPTY_DICT), *second.opcodes[1:]]
     return _joined([first, replace(second, opcodes=entries)])
 
 
 def list_of(items: list[Encoded]) -> Encoded:
-    start, end = Encoded(4, [pickle.EMPTY_LIST + pickle.MARK], []), Encoded(4, [pickle.APPENDS], [])
+    """Join encoded values into an encoded list."""
+    start = Encoded(4, [pickle.EMPTY_LIST + pickle.MARK], [])
+    end = Encoded(4, [pickle.APPENDS], [])
     return _joined([start, *items, end])
 
 
@@ -54,6 +56,8 @@ def _joined(parts: list[Encoded]) -> Encoded:
 
 
 class Member(NamedTuple):
+    """One file of a checkpoint, and the plain facts that go into its index."""
+
     encoded: Encoded
     meta: dict[str, Any]
 
@@ -67,18 +71,30 @@ class Frozen(NamedTuple):
     by_variable: bool
 
 
+class Sample(NamedTuple):
+    """A few values of a tensor that several ranks should hold alike."""
+
+    role: str
+    dtype: str
+    values: str  # Their bytes in hex. Empty if they are not compared.
+
+
+Samples = dict[str, dict[str, Sample]]  # By the group of ranks, and then by the tensor's key.
+
+
 @dataclass(frozen=True)
 class Draft:
-    """Only its tensors refer to live state; all else is already encoded."""
+    """One rank's part of a save. Only its tensors still refer to the live job."""
 
     names: list[str]
     step: int | None
     metrics: dict[str, float] = field(default_factory=dict)
-    members: dict[str, Member] = field(default_factory=dict)
+    members: dict[str, Member] = field(default_factory=dict)  # By suffix.
     pieces: list[Piece] = field(default_factory=list)
     must_be_finite: dict[str, Tensor] = field(default_factory=dict)
+    # Keys of `shards` that this rank has no tensor for. Some other rank must write each.
     declared_shards: list[str] = field(default_factory=list)
-    samples: dict[str, list[float]] = field(default_factory=dict)  # Equal keys, equal values.
+    samples: Samples = field(default_factory=dict)
     frozen: Frozen | None = None
     # Why this rank has nothing to write. It still reports, so that no other rank waits for it.
     failure: Exception | None = None

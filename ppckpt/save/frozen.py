@@ -13,8 +13,9 @@ from ppckpt.errors import CheckpointError, CorruptCheckpointError
 from ppckpt.formats.paddle_pickle import state_dict_layout
 from ppckpt.formats.pickles.encoder import encode
 from ppckpt.formats.pickles.indexed import Fingerprint, PickleFile, write_indexed
-from ppckpt.runs import layouts
-from ppckpt.runs.commit import History
+from ppckpt.projects import layouts
+from ppckpt.runs.history import History
+from ppckpt.runs.soundness import Verdicts
 from ppckpt.save.draft import Draft, Member
 from ppckpt.storage import Location
 from ppckpt.tensors import Tensor, bytes_of
@@ -26,7 +27,7 @@ _WORTH_A_FILE = 0.1
 
 
 def split_off(
-    draft: Draft, history: History, staging: Location
+    draft: Draft, directory: Location, history: History, staging: Location
 ) -> tuple[Draft, Fingerprint | None]:
     """The draft without its unchanged frozen weights, and the file that has them.
 
@@ -44,7 +45,7 @@ def split_off(
     def size(keys: dict[str, str]) -> int:
         return sum(weights[key].nbytes for key in keys)
 
-    shared, held = _best_file(history, hashes, size)
+    shared, held = _best_file(directory, history.verdicts, hashes, size)
     lacking = {key: digest for key, digest in steady.items() if key not in held}
     if size(lacking) > _WORTH_A_FILE * sum(tensor.nbytes for tensor in weights.values()):
         held |= lacking
@@ -76,28 +77,30 @@ def _hashes(weights: dict[str, Tensor]) -> dict[str, str]:
 
 
 def _best_file(
-    history: History, hashes: dict[str, str], size: Callable[[dict[str, str]], int]
+    directory: Location,
+    verdicts: Verdicts,
+    hashes: dict[str, str],
+    size: Callable[[dict[str, str]], int],
 ) -> tuple[Fingerprint | None, dict[str, str]]:
     """The sound shared file that has the most of these weights, and which it has."""
-    offers, listing = [], history.directory.list_dir()
+    candidates, listing = [], directory.list_dir()
     for name in filter(layouts.is_frozen_file, listing):
         with contextlib.suppress(CheckpointError, FileNotFoundError):
-            file = PickleFile((history.directory / name).open())
+            file = PickleFile((directory / name).open())
             stored = file.meta.get("hashes", {})
             held = {key: digest for key, digest in hashes.items() if stored.get(key) == digest}
             if held and file.fingerprint and name == layouts.frozen_file(file.fingerprint.digest):
-                offers.append((name, file, held))
-    for name, file, held in sorted(offers, key=lambda offer: -size(offer[2])):
+                candidates.append((name, file, held))
+    for name, file, held in sorted(candidates, key=lambda candidate: -size(candidate[2])):
         # Every later checkpoint would lean on it, so a job reads it, and again if it changes.
-        known = [listing[name].version], True
         try:
-            if history.verdicts.get(name) != known:
+            if not verdicts.get(name, [listing[name]]):
                 file.verify()
         except CorruptCheckpointError as error:
             logger.warning("The frozen weights are written again. %s", error)
-            history.verdicts.clear()
+            verdicts.clear()
             continue
-        history.verdicts[name] = known
+        verdicts.set(name, [listing[name]], True)
         return file.fingerprint, held
     return None, {}
 

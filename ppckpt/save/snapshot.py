@@ -9,14 +9,16 @@ import numpy as np
 
 from ppckpt.concurrency import Job, run_jobs
 from ppckpt.runtime.devices import Transfers
-from ppckpt.runtime.live import DeviceTensor
+from ppckpt.runtime.live import DeviceTensor, HostTensor
 from ppckpt.save.draft import Draft, Member
-from ppckpt.tensors import Array, ArrayTensor, Tensor, storage_dtype
+from ppckpt.tensors import Array, ArrayTensor, BytesTensor, Tensor, bytes_of
 
 _ALIGNMENT = 64
 _JOB_BYTES = 8 << 20
-_SMALL_BYTES = 64 << 10
+_SMALL_BYTES = 16 << 10
+_JOINED_BYTES = 128 << 10
 _SLACK_BYTES = 1 << 20  # Never touched unless the state grows a little, as generators' do.
+_IN_MEMORY = frozenset({ArrayTensor, BytesTensor, HostTensor})
 
 
 class _FileCopy:
@@ -32,49 +34,66 @@ class _FileCopy:
         self.on_device = [tensor for tensor in sources if isinstance(tensor, DeviceTensor)]
         on_host = [t for t in sources if not isinstance(t, DeviceTensor)] if with_host else []
         size = sum(tensor.nbytes + _ALIGNMENT for tensor in on_host)
-        fits = buffer is not None and buffer.size >= size
-        self.buffer: Array = buffer if fits else np.empty(size + _SLACK_BYTES, np.uint8)  # type: ignore[assignment]
+        if buffer is None or buffer.size < size:
+            buffer = np.empty(size + _SLACK_BYTES, np.uint8)
+        self.buffer: Array = buffer
         self._plan(on_host)
         self.result = None if self.on_device else self.replaced(self.copies)
 
     def _plan(self, tensors: list[Tensor]) -> None:
-        """Small neighbours are copied by one call, and a large tensor in parts."""
-        run: list[Array] = []
+        """Make the jobs that copy. Small neighbours share one, and a large tensor has several."""
+        memory = self.buffer.data
+        small: list[memoryview] = []
         start = offset = 0
 
-        def end_run() -> None:
-            if run:
-                out = self.buffer[start:offset]
-                self.jobs.append(functools.partial(np.concatenate, run.copy(), out=out))
-                run.clear()
+        def end_small() -> None:
+            if small:
+                self.jobs.append(functools.partial(_join, small.copy(), memory[start:offset]))
+                small.clear()
 
         for tensor in tensors:
-            size, array = tensor.nbytes, getattr(tensor, "array", None)
-            is_raw = array is not None and array.flags.c_contiguous and array.dtype.isnative
-            if not is_raw or size > _SMALL_BYTES or offset - start > _JOB_BYTES:
-                end_run()
+            data = _bytes_in_memory(tensor) if tensor.data is None else tensor.data
+            size = tensor.nbytes if data is None else len(data)
+            if data is None or size > _SMALL_BYTES or offset - start > _JOINED_BYTES:
+                end_small()
                 start = offset = offset + -offset % _ALIGNMENT
-            out = np.ndarray(tensor.shape, storage_dtype(tensor.dtype), self.buffer, offset)
-            self.copies[tensor] = ArrayTensor(out, tensor.dtype)
-            if array is None or not is_raw:
-                self.computed.append((tensor, out))
-                start = offset = offset + size
-                continue
-            raw = array.reshape(-1).view(np.uint8)
-            for at in range(0, size, _JOB_BYTES):
-                if at:
-                    end_run()
-                    start = offset
-                run.append(raw[at : at + _JOB_BYTES])
-                offset += run[-1].size
-        end_run()
+            out = memory[offset : offset + size]
+            copy = self.copies[tensor] = BytesTensor(tensor.dtype, tensor.shape, out)
+            offset += size
+            if data is None:
+                self.computed.append((tensor, copy.array))
+                start = offset
+            elif size > _SMALL_BYTES:
+                self.jobs += _copy_in_parts(data, out)
+                start = offset
+            else:
+                small.append(data)
+        end_small()
 
     def replaced(self, copies: dict[Tensor, Tensor]) -> list[Tensor]:
         return [copies.get(tensor) or _with_copy(tensor, copies) for tensor in self.tensors]
 
 
+def _bytes_in_memory(tensor: Tensor) -> memoryview | None:
+    if not isinstance(tensor, ArrayTensor):
+        return None
+    array = tensor.array
+    return bytes_of(array) if array.flags.c_contiguous and array.dtype.isnative else None
+
+
+def _join(parts: list[memoryview], out: memoryview) -> None:
+    out[:] = b"".join(parts)
+
+
+def _copy_in_parts(data: memoryview, out: memoryview) -> list[Job]:
+    """The copies go through NumPy, which lets other threads run meanwhile."""
+    source, target = np.asarray(data), np.asarray(out)
+    parts = (slice(at, at + _JOB_BYTES) for at in range(0, len(data), _JOB_BYTES))
+    return [functools.partial(np.copyto, target[part], source[part]) for part in parts]
+
+
 def _innermost(tensor: Any) -> Tensor:
-    """A cast or a strip of a live tensor has a `source`, and is worked out from its copy."""
+    """Return the live tensor under a cast or a slice, which is later worked out from its copy."""
     return _innermost(tensor.source) if hasattr(tensor, "with_source") else tensor
 
 
@@ -85,6 +104,8 @@ def _with_copy(tensor: Any, copies: dict[Tensor, Tensor]) -> Tensor:
 
 
 class Snapshot:
+    """The memory that one job's saves copy their tensors into."""
+
     def __init__(self) -> None:
         self._files: dict[str, _FileCopy] = {}
         self._transfers = Transfers()
@@ -92,13 +113,13 @@ class Snapshot:
     def take(
         self, draft: Draft, *, with_host: bool, within_device: bool = False
     ) -> tuple[Draft, Callable[[], None]]:
-        """The draft with copies, and a call to make before they are read.
+        """Return the draft with copies of its tensors, and a call to make before they are read.
 
         Without `with_host`, only what is on a device is copied. The copies are valid until the next
         `take`.
         """
         listed = (member.encoded.tensors for member in draft.members.values())
-        if not with_host and all(set(map(type, tensors)) <= {ArrayTensor} for tensors in listed):
+        if not with_host and all(_IN_MEMORY.issuperset(map(type, each)) for each in listed):
             return draft, lambda: None
         files = {}
         for suffix, member in draft.members.items():
@@ -108,18 +129,23 @@ class Snapshot:
             files[suffix] = known
         self._files = files
         on_device = list(dict.fromkeys(t for file in files.values() for t in file.on_device))
-        fetched, arrive = self._transfers.fetch(on_device, within_device=within_device)
         for file in files.values():
-            for tensor, out in file.computed:  # On this thread, which has selected the device.
+            for tensor, out in file.computed:  # These may call Paddle, so they get no threads.
                 tensor.copy_to(out)
         run_jobs([job for file in files.values() for job in file.jobs])
-        copies = dict[Tensor, Tensor](zip(on_device, fetched))
+        fetched, await_copies = self._transfers.fetch(
+            on_device, pinned=with_host, within_device=within_device
+        )
+        return self._with_copies(draft, dict(zip(on_device, fetched))), await_copies
+
+    def _with_copies(self, draft: Draft, copies: dict[Tensor, Tensor]) -> Draft:
+        """Put the copies in the tensors' places. `copies` has those of the devices' tensors."""
         members = {}
         for suffix, (encoded, meta) in draft.members.items():
-            file = files[suffix]
+            file = self._files[suffix]
             if file.result is None or draft.must_be_finite:
                 copies.update(file.copies)
             tensors = file.replaced(copies) if file.result is None else file.result
             members[suffix] = Member(replace(encoded, tensors=tensors), meta)
         finite = {key: _with_copy(tensor, copies) for key, tensor in draft.must_be_finite.items()}
-        return replace(draft, members=members, must_be_finite=finite), arrive
+        return replace(draft, members=members, must_be_finite=finite)

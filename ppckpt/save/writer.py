@@ -8,24 +8,32 @@ from dataclasses import replace
 
 from ppckpt.concurrency import RANK_TIMEOUT, poll, run_jobs
 from ppckpt.errors import CheckpointError, SaveError, some_of
-from ppckpt.formats.manifest import Manifest
+from ppckpt.formats.checksums import digest
+from ppckpt.formats.manifest import Manifest, packed_if_large
 from ppckpt.formats.pickles.indexed import Fingerprint, write_indexed
-from ppckpt.runs import catalog, commit, layouts
+from ppckpt.projects import layouts
+from ppckpt.runs import commit
 from ppckpt.runs.checkpoint import Checkpoint
+from ppckpt.runs.entry import Entry, entry_from
 from ppckpt.runs.files import read_manifest
-from ppckpt.runs.order import Listed, listed_from
-from ppckpt.runs.ownership import Ownership
+from ppckpt.runs.history import History
+from ppckpt.runs.lock import RunLock
 from ppckpt.runs.retention import Keep, has_rules
-from ppckpt.save import frozen, receipts
+from ppckpt.runs.run import list_run
+from ppckpt.save import frozen, receipts, replicas
 from ppckpt.save.draft import Draft, Member
-from ppckpt.save.receipts import Receipt
+from ppckpt.save.receipts import Receipt, Report, Reports
 from ppckpt.storage import Location, Writable
+from ppckpt.tensors import pieces
 from ppckpt.tensors.generated_names import without_rank
-from ppckpt.tensors.pieces import assemble
+from ppckpt.tensors.pieces import ShardedTensor
 
 logger = logging.getLogger("ppckpt")
 
 _VISIBLE_SECONDS = 10.0  # How long a commit may take to show on another host.
+
+# The split tensors of this process's last save, by the hash of all ranks' pieces.
+_last_assembled: dict[str, tuple[ShardedTensor, ...]] = {}
 
 
 class Writer:
@@ -36,36 +44,40 @@ class Writer:
         directory: Location,
         keep: Keep | None = None,
         *,
-        history: commit.History | None = None,
+        history: History | None = None,
         rank: int = 0,
         world_size: int = 1,
         timeout: float = RANK_TIMEOUT,
         stopped: receipts.Stopped = tuple,
     ) -> None:
         self.directory = directory
-        self.history = history or commit.History(directory)
+        self.history = history or History()
         self._keep = keep or Keep()
         self._rank = rank
         self._world_size = world_size
         self._timeout = timeout
-        self._ownership: Ownership | None = None
+        self._lock: RunLock | None = None
         self._stopped = stopped
         self._to_clear: list[str] = []  # What failed saves may have left in the work folder.
 
-    def own(self) -> Ownership:
-        if self._ownership is None:
-            self._ownership = Ownership(self.directory)
-        return self._ownership
+    def take_lock(self) -> RunLock:
+        if self._lock is None:
+            self._lock = RunLock(self.directory)
+        return self._lock
 
     def release(self) -> None:
-        if self._ownership is not None:
-            self.history.look_away()
-            self._ownership.release()
-            self._ownership = None
+        if self._lock is not None:
+            self.history.on_lock_released()
+            self._lock.release()
+            self._lock = None
 
     def write(self, draft: Draft, save_id: str, started: float) -> Checkpoint:
         """Returns the checkpoint of the draft's first name, once it is durable."""
-        saved = self._follow(draft, save_id) if self._rank else self._lead(draft, save_id)
+        saved = (
+            self._write_as_follower(draft, save_id)
+            if self._rank
+            else self._write_as_leader(draft, save_id)
+        )
         checkpoint = Checkpoint(saved, save_seconds=time.perf_counter() - started)
         if not self._rank:
             logger.info(
@@ -77,18 +89,19 @@ class Writer:
             )
         return checkpoint
 
-    def _lead(self, draft: Draft, save_id: str) -> Listed:
+    def _write_as_leader(self, draft: Draft, save_id: str) -> Entry:
         staging = layouts.staging_folder(self.directory, save_id)
-        ownership = self.own()
+        lock = self.take_lock()
         try:
-            with ownership.turn():
-                self._clear(ownership.take_leftovers(), save_id)
-            draft, shared = frozen.split_off(draft, self.history, staging)
+            lock.take_back()
+            with lock.turn():
+                self._clear(lock.take_leftovers(), save_id)
+            draft, shared = frozen.split_off(draft, self.directory, self.history, staging)
             own = self._stage(draft, save_id)
             others = receipts.collect_receipts(
                 staging, self._world_size, self._timeout, self._stopped
             )
-            manifest = self._manifest(draft, save_id, [own, *others])
+            manifest = self._manifest(draft, save_id, Reports(staging, own, others))
             return self._commit(draft, replace(manifest, frozen=shared))
         except BaseException as error:
             failure = self._give_up(draft, staging, error)
@@ -97,22 +110,22 @@ class Writer:
             raise
 
     def _clear(self, leftovers: list[str], save_id: str) -> None:
-        """Only what was there before this job came: other ranks may be staging the next save."""
+        """Remove what earlier jobs left. This job's other ranks may be staging the next save."""
         work, run_id = layouts.work_folder(self.directory), save_id.partition("-")[0]
         names = [name for name in leftovers if not name.startswith(run_id)]
         if self._world_size == 1:
             names = [name for name in names if not receipts.is_own_announcement(work / name)]
         commit.recover(self.directory, names)
 
-    def _follow(self, draft: Draft, save_id: str) -> Listed:
+    def _write_as_follower(self, draft: Draft, save_id: str) -> Entry:
         staging = layouts.staging_folder(self.directory, save_id)
         prefix = self.directory / draft.names[0]
         try:
-            receipts.send_receipt(staging, self._rank, self._stage(draft, save_id))
+            receipts.send_receipt(staging, self._rank, *self._stage(draft, save_id))
         except BaseException as error:
             with contextlib.suppress(OSError):
-                for label in draft.names:  # Makes room for the receipt on a full disk.
-                    own = staging / label + layouts.rank_suffix(self._rank)
+                for name in draft.names:  # Makes room for the receipt on a full disk.
+                    own = staging / name + layouts.rank_suffix(self._rank)
                     staging.storage.remove(own.path)
                 receipt = Receipt(draft.names, draft.step, failure=_cause(error))
                 receipts.send_receipt(staging, self._rank, receipt)
@@ -128,36 +141,40 @@ class Writer:
         except OSError as error:
             raise failed_save(prefix, error, "may not be saved") from error
 
-    def _await_commit(self, draft: Draft, staging: Location) -> Listed:
+    def _await_commit(self, draft: Draft, staging: Location) -> Entry:
         prefix, save_id = self.directory / draft.names[0], staging.name
 
-        def proof() -> Listed | None:
+        def committed_entry() -> Entry | None:
             # Files change under this look, and the old checkpoint may be damaged.
             with contextlib.suppress(CheckpointError):
                 manifest = read_manifest(prefix)
                 if manifest and manifest.save_id == save_id:
-                    return listed_from(prefix, manifest)
-            found = catalog.look(self.directory, self.history.manifests).found
+                    return entry_from(prefix, manifest)
+            found = list_run(self.directory, self.history.manifests).found
             if any(save_id in item.notes.shared for item in found):  # Rank 0 has replaced it since.
-                return Listed(prefix, time.time(), None, None, draft.step, draft.metrics, size=0)
+                return Entry(prefix, time.time(), None, None, draft.step, draft.metrics, size=0)
             receipts.raise_if_announced(staging, staging.parent.list_dir())
             return None
 
         # Rank 0 may itself wait a whole timeout for a third rank.
-        obstacle = receipts.await_outcome(staging, self._rank, 2 * self._timeout, self._stopped)
-        saved = None if obstacle else poll(proof, min(_VISIBLE_SECONDS, self._timeout))
+        try:
+            receipts.await_outcome(staging, 2 * self._timeout, self._stopped)
+        except receipts.NoOutcomeError as error:
+            raise failed_save(prefix, error, "may not be saved") from None
+        saved = poll(committed_entry, min(_VISIBLE_SECONDS, self._timeout))
         if saved is None:
-            cause = obstacle or "its staged files were removed, and rank 0's log says why"
-            raise failed_save(prefix, SaveError(cause), "may not be saved")
+            cause = SaveError("its staged files were removed, and rank 0's log says why")
+            raise failed_save(prefix, cause, "may not be saved")
         return saved
 
-    def _stage(self, draft: Draft, save_id: str) -> Receipt:
+    def _stage(self, draft: Draft, save_id: str) -> Report:
+        """Write this rank's files into the staging folder."""
         staging = layouts.staging_folder(self.directory, save_id)
         if draft.failure:
             raise draft.failure
         draft.check_finite()
         storage, fingerprints = staging.storage, {}
-        first, *further = prefixes = [staging / label for label in draft.names]
+        first, *further = prefixes = [staging / name for name in draft.names]
         for folder in {prefix.parent for prefix in prefixes}:
             storage.make_dirs(folder.path)
         layouts.check_distinct(self.directory, draft.names, ())
@@ -170,33 +187,31 @@ class Writer:
             fingerprints[suffix] = storage.write(path, fill)
             copies = (layouts.file_of(prefix, suffix).path for prefix in further)
             run_jobs([functools.partial(storage.copy, path, copy) for copy in copies])
-        return Receipt(draft.names, draft.step, fingerprints, draft.pieces, draft.samples)
+        return receipts.report_of(draft, fingerprints)
 
-    def _manifest(self, draft: Draft, save_id: str, reports: list[Receipt]) -> Manifest:
-        """All of it but its place in the run."""
-        for rank, report in enumerate(reports):
-            if (report.names, report.step) != (draft.names, draft.step):
+    def _manifest(self, draft: Draft, save_id: str, reports: Reports) -> Manifest:
+        """Check the ranks' reports, and make the manifest. The commit gives it its place."""
+        all_receipts = reports.receipts
+        for rank, receipt in enumerate(all_receipts):
+            if (receipt.names, receipt.step) != (draft.names, draft.step):
                 raise SaveError(
-                    f"rank {rank} is saving {', '.join(report.names)} at step {report.step}, and "
+                    f"rank {rank} is saving {', '.join(receipt.names)} at step {receipt.step}, and "
                     f"rank 0 is at step {draft.step}. Every rank must make the same saves"
                 )
-        if unlike := receipts.unlike_replicas(reports):
-            logger.warning(
-                "%s differs between tensor-parallel ranks, and nothing says that it is split, so "
-                "the checkpoint holds one copy and a resume will not be exact. Set its "
-                "is_distributed and split_axis, or declare its Shard.",
-                some_of(unlike),
-            )
-        members = {suffix: found for report in reports for suffix, found in report.members.items()}
-        sharded = assemble(report.pieces for report in reports)
+        sharded = assemble(reports)
         written = {".".join(t.key[1:]) for t in sharded if t.key[0] != "optimizer"}
         if unknown := [key for key in draft.declared_shards if without_rank(key) not in written]:
             raise SaveError(f"shards names {some_of(unknown)}, which no rank's model has")
-        return Manifest(save_id, 0, 0.0, draft.step, draft.metrics, len(reports), members, sharded)
+        hashes = [receipt.sample_hashes for receipt in all_receipts]
+        for warning in replicas.compare(hashes, lambda rank: reports.details(rank).samples()):
+            self.history.log_once(logging.WARNING, warning)
+        members = {suffix: found for each in all_receipts for suffix, found in each.members.items()}
+        world_size = len(all_receipts)
+        return Manifest(save_id, 0, 0.0, draft.step, draft.metrics, world_size, members, sharded)
 
-    def _commit(self, draft: Draft, manifest: Manifest) -> Listed:
-        ownership = self.own()
-        with ownership.turn():
+    def _commit(self, draft: Draft, manifest: Manifest) -> Entry:
+        lock = self.take_lock()
+        with lock.turn():
             # Every rank has reported, so each is done with the saves that failed before.
             commit.recover(self.directory, self._to_clear)
             self._to_clear = []
@@ -204,11 +219,12 @@ class Writer:
             if manifest.frozen:
                 change.add_frozen(manifest.frozen)
             added = change.add_save(draft.names, manifest, draft.epoch, self._keep)
-            ownership.check()
+            lock.check()
             change.commit()
-            with contextlib.suppress(OSError):  # Retention would then read it again.
-                for item in added.values() if has_rules(self._keep) else ():
-                    self.history.note_verdict(item, True)
+            if has_rules(self._keep) or manifest.metrics:
+                with contextlib.suppress(OSError):  # Retention would then read it again.
+                    for entry in added.values():
+                        self.history.verdicts.note(self.directory, entry, True)
         return added[draft.names[0]]
 
     def _give_up(self, draft: Draft, staging: Location, error: BaseException) -> SaveError:
@@ -224,14 +240,28 @@ class Writer:
                 abandoned = True
         failure = failed_save(self.directory / draft.names[0], error, outcome)
         announce = functools.partial(receipts.announce_failure, staging, str(failure))
-        is_told = self._world_size == 1 or announce(abandoned=abandoned)
+        is_announced = self._world_size == 1 or announce(abandoned=abandoned)
         if abandoned:
             with contextlib.suppress(OSError):
                 storage.remove_tree(staging.path)
-        if not is_told:  # There may be room now.
+        if not is_announced:  # There may be room now.
             announce(abandoned=abandoned)
         self._to_clear += receipts.names_in_work_folder(staging)
         return failure
+
+
+def assemble(reports: Reports) -> tuple[ShardedTensor, ...]:
+    """Join the ranks' pieces. They are read and checked only when they have changed."""
+    hashes = [receipt.pieces_hash for receipt in reports.receipts]
+    if not any(hashes):
+        return ()
+    key = digest(repr(hashes).encode())
+    tensors = _last_assembled.get(key)
+    if tensors is None:
+        tensors = packed_if_large(pieces.assemble(reports.pieces_by_rank()))
+        _last_assembled.clear()
+        _last_assembled[key] = tensors
+    return tensors
 
 
 def failed_save(

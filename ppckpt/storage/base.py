@@ -6,7 +6,7 @@ import posixpath
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol, TypeVar
 
 from ppckpt.errors import CorruptCheckpointError
@@ -101,6 +101,10 @@ class Lock(ABC):
     def check(self) -> None:
         """Raise `LockHeldError` if the lock has passed to another process."""
 
+    def take_back(self) -> None:
+        """Take the lock again if it was lost and is free. Call it only while nothing is staged."""
+        return
+
     @abstractmethod
     def release(self) -> None: ...
 
@@ -169,6 +173,10 @@ class Storage(ABC):
         """Raise `SaveError` if no save could ever work in this folder, which need not exist."""
         return
 
+    def free_bytes(self, path: str) -> int | None:
+        """The room in this folder, which need not exist. None if the storage does not say."""
+        return None
+
     def parent(self, path: str) -> str:
         return posixpath.dirname(path)
 
@@ -183,6 +191,8 @@ class Location:
 
     storage: Storage
     path: str
+    # It was written as `run/` or `.`, so it never means files such as `run.pdparams`.
+    is_written_as_folder: bool = field(default=False, compare=False)
 
     def __str__(self) -> str:
         return self.path

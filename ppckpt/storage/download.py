@@ -1,10 +1,12 @@
-"""Downloads into a cache that only whole, checked files enter."""
+"""Downloads a URL into a cache that only whole, checked files enter, or a model from the hub."""
 
 import hashlib
+import json
 import logging
 import os
 import re
 import time
+from collections.abc import Callable
 from typing import Any
 
 from ppckpt.errors import (
@@ -14,7 +16,7 @@ from ppckpt.errors import (
     CorruptCheckpointError,
 )
 
-_log = logging.getLogger("ppckpt")
+logger = logging.getLogger("ppckpt")
 
 _ATTEMPTS = 4
 _FIRST_PAUSE_SECONDS = 0.5
@@ -25,19 +27,38 @@ _TRANSIENT_STATUSES = (408, 425, 429, 500, 502, 503, 504)
 _ABSENT_STATUSES = (403, 404, 410)
 _WEIGHTS_SUFFIX = re.compile(r"\.(pd[a-z]+|pth?|bin|safetensors|tar|zip|gz)$")
 _PAGE = re.compile(rb"\s*(<(!doctype|html|head|body|\?xml)|version https://git-lfs|\Z)", re.I)
+# The scheme is required, so that a mistyped path never fetches a stranger's model.
+_MODEL_ID = re.compile(r"hf://(?P<name>[\w.-]+(/[\w.-]+)?)(@(?P<revision>[\w.-]+))?/?")
+_INDEX = ".index.json"
+_HUB_FILES = ("model.safetensors", "model_state.pdparams", "pytorch_model.bin")
 
 
 def is_url(path: object) -> bool:
-    return isinstance(path, str) and path.strip().lower().startswith(("http://", "https://"))
+    """Whether it names something that `fetch` downloads."""
+    if not isinstance(path, str):
+        return False
+    path = path.strip()
+    return path.lower().startswith(("http://", "https://")) or bool(_MODEL_ID.fullmatch(path))
 
 
 def fetch(url: str, sha256: str | None = None) -> str:
     """Return the path of the URL's content in the cache, downloading it if need be."""
+    url = url.strip()
+    if sha256 is not None:
+        sha256 = sha256.lower()
+    model = _MODEL_ID.fullmatch(url)
+    if model is None:
+        return _fetch_file(url, sha256)
+    path = _fetch_from_hub(url, model["name"], model["revision"])
+    _check_sha256(url, path, sha256)
+    return path
+
+
+def _fetch_file(url: str, sha256: str | None) -> str:
     from urllib.parse import unquote, urlsplit
 
     from filelock import FileLock
 
-    url, sha256 = url.strip(), None if sha256 is None else checked_sha256(sha256)
     try:
         parts = urlsplit(url)
     except ValueError as error:
@@ -57,16 +78,10 @@ def fetch(url: str, sha256: str | None = None) -> str:
                     _download(urls, path, sha256)
     except OSError as error:
         raise CheckpointError(
-            f"{shown(url)} cannot be stored in {folder}: {error}. Set PPCKPT_CACHE to a "
+            f"{without_secrets(url)} cannot be stored in {folder}: {error}. Set PPCKPT_CACHE to a "
             "writable folder with room."
         ) from error
     return path
-
-
-def checked_sha256(sha256: object) -> str:
-    if not isinstance(sha256, str) or not re.fullmatch(r"[0-9a-fA-F]{64}", sha256.strip()):
-        raise ConfigError(f"A SHA-256 is a string of 64 hexadecimal digits, not {sha256!r}.")
-    return sha256.strip().lower()
 
 
 def _cache_dir() -> str:
@@ -74,8 +89,8 @@ def _cache_dir() -> str:
     return os.path.abspath(os.path.expanduser(os.environ.get("PPCKPT_CACHE") or f"{home}/ppckpt"))
 
 
-def shown(url: str) -> str:
-    """Without the password and the query, which may be a signature."""
+def without_secrets(url: str) -> str:
+    """Drop the password, and the query, which may be a signature."""
     return re.sub(r"(?<=//)[^/]*@|\?.*", "", url)
 
 
@@ -105,22 +120,27 @@ def _download(urls: list[str], path: str, sha256: str | None) -> None:
             if len(urls) == 1:
                 raise
             _retry(urls[1], draft)
-        _check(shown(urls[0]), draft, sha256)
+        _check_is_no_page(without_secrets(urls[0]), draft)
+        _check_sha256(without_secrets(urls[0]), draft, sha256)
         os.replace(draft, path)
     finally:
         if os.path.exists(draft):
             os.remove(draft)
 
 
-def _check(url: str, draft: str, sha256: str | None) -> None:
+def _check_is_no_page(url: str, draft: str) -> None:
     with open(draft, "rb") as file:
         page = _PAGE.match(file.read(512))
-    if page:
-        kind = (
-            "a Git LFS pointer" if b"lfs" in page[0] else "an HTML page" if page[1] else "nothing"
-        )
-        raise CorruptCheckpointError(f"{url} gave {kind}, not weights. Use the file's direct link.")
-    if sha256 is not None and (found := _digest(draft)) != sha256:
+    if page is None:
+        return
+    kind = "an HTML page" if page[1] else "nothing"
+    if b"lfs" in page[0]:
+        kind = "a Git LFS pointer"
+    raise CorruptCheckpointError(f"{url} gave {kind}, not weights. Use the file's direct link.")
+
+
+def _check_sha256(url: str, path: str, sha256: str | None) -> None:
+    if sha256 is not None and (found := _digest(path)) != sha256:
         raise CorruptCheckpointError(
             f"{url} has the SHA-256 {found}, not {sha256}. Check the URL and the checksum."
         )
@@ -133,10 +153,10 @@ def _retry(url: str, draft: str) -> None:
         except _TransientError as error:
             if attempt == _ATTEMPTS:
                 raise CheckpointError(
-                    f"{shown(url)} could not be downloaded in {_ATTEMPTS} attempts: {error}. "
-                    "Check the network, or download it yourself and give its path."
+                    f"{without_secrets(url)} could not be downloaded in {_ATTEMPTS} attempts: "
+                    f"{error}. Check the network, or download it yourself and give its path."
                 ) from error
-            _log.warning("Downloading %s failed (%s). Trying again.", shown(url), error)
+            logger.warning("Downloading %s failed (%s). Trying again.", without_secrets(url), error)
             time.sleep(_FIRST_PAUSE_SECONDS * 2 ** (attempt - 1))
 
 
@@ -147,9 +167,9 @@ def _transfer(url: str, draft: str) -> None:
 
     with _request(url) as response, open(draft, "wb") as output:
         size = response.length
-        _log.info("Downloading %s", shown(url))
-        label = shown(url).rpartition("/")[2]
-        with tqdm(desc=label, total=size, unit="B", unit_scale=True, disable=None) as bar:
+        logger.info("Downloading %s", without_secrets(url))
+        title = without_secrets(url).rpartition("/")[2]
+        with tqdm(desc=title, total=size, unit="B", unit_scale=True, disable=None) as bar:
             while True:
                 try:
                     chunk = response.read(_CHUNK_BYTES)
@@ -179,8 +199,60 @@ def _request(url: str) -> Any:
         if error.code in _TRANSIENT_STATUSES:
             raise _TransientError(error) from error
         kind = CheckpointNotFoundError if error.code in _ABSENT_STATUSES else CheckpointError
-        raise kind(f"{shown(url)} answered with {error}. Check the URL.") from error
+        raise kind(f"{without_secrets(url)} answered with {error}. Check the URL.") from error
     except (InvalidURL, ValueError) as error:
-        raise ConfigError(f"{shown(url)!r} is not a valid URL.") from error
+        raise ConfigError(f"{without_secrets(url)!r} is not a valid URL.") from error
     except (OSError, HTTPException) as error:
         raise _TransientError(error) from error
+
+
+def _fetch_from_hub(model_id: str, name: str, revision: str | None) -> str:
+    """Download `hf://OWNER/NAME[@REVISION]`, and return the path of its weights or their index.
+
+    Only one format of the weights is downloaded, with the config beside it.
+    """
+    try:
+        import huggingface_hub
+        from huggingface_hub import errors
+    except ImportError as error:
+        raise ConfigError(
+            f"{model_id} needs huggingface_hub. Run: pip install 'ppckpt[hub]'"
+        ) from error
+
+    def download(file: str) -> str | None:
+        try:
+            return huggingface_hub.hf_hub_download(name, file, revision=revision)
+        except errors.EntryNotFoundError as error:
+            reasons.append(error)
+            return None
+
+    reasons: list[Exception] = []
+    try:
+        path = _download_model(download)
+    except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError) as error:
+        raise CheckpointNotFoundError(
+            f"The hub has no model {model_id}, or you may not read it. Check the name, and for a "
+            "gated model log in."
+        ) from error
+    except Exception as error:  # The library passes on its HTTP client's errors.
+        raise CheckpointError(f"{model_id} could not be downloaded: {error}") from error
+    if path is None:
+        raise CheckpointNotFoundError(
+            f"No weights of {model_id} could be downloaded ({reasons[-1]}). Check that it has "
+            f"one of {', '.join(_HUB_FILES)}, or download it yourself and give the path."
+        )
+    return path
+
+
+def _download_model(download: Callable[[str], str | None]) -> str | None:
+    names = [name + suffix for name in _HUB_FILES for suffix in ("", _INDEX)]
+    path = next(filter(None, map(download, names)), None)
+    if path is None:
+        return None
+    download("config.json")
+    if path.endswith(_INDEX):
+        with open(path, encoding="utf-8") as index:
+            shards = set(json.load(index)["weight_map"].values())
+        if not all(map(download, sorted(shards))):
+            return None
+    return path

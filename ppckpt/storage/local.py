@@ -4,7 +4,7 @@ import contextlib
 import errno
 import functools
 import os
-import secrets
+import shutil
 import stat
 from collections.abc import Callable, Iterator, Mapping
 from typing import TypeVar
@@ -38,11 +38,12 @@ class LocalFile(File):
     def read_into(self, offset: int, buffer: memoryview) -> None:
         done, size = 0, len(buffer)
         while done < size:
-            part = buffer[done : done + _MAX_CALL_BYTES] if done or size >> 30 else buffer
+            is_whole = done == 0 and size <= _MAX_CALL_BYTES  # Most reads need no slice.
+            part = buffer if is_whole else buffer[done : done + _MAX_CALL_BYTES]
             try:
                 count = calls.read_at(self.fd, part, offset + done)
             except OSError:
-                count = self._again(calls.read_at, part, offset + done)
+                count = self._retry(calls.read_at, part, offset + done)
             if not count:
                 raise self.cut_short(offset + size)
             done += count
@@ -53,12 +54,14 @@ class LocalFile(File):
         except FileNotFoundError:  # Some FUSE mounts forget a file that was removed while open.
             return _entry(self._opened)
         except OSError:
-            return _entry(self._again(os.fstat))
+            return _entry(self._retry(os.fstat))
 
     def may_move_to(self, path: str) -> None:
         self._paths.append(path)
 
-    def _again(self, call: Callable[..., T], *arguments: object) -> T:
+    def _retry(self, call: Callable[..., T], *arguments: object) -> T:
+        """Repeat a call that has failed, and turn a lasting failure into our own error."""
+
         def attempt() -> T:
             try:
                 return call(self.fd, *arguments)
@@ -77,7 +80,7 @@ class LocalFile(File):
             raise CheckpointError(f"{self.name} cannot be read: {error.strerror}.") from error
 
     def _reopen(self) -> None:
-        """A stale handle stays stale. A new one serves, if the name still means the same file."""
+        """Replace a stale handle, if one of the file's names still means the same file."""
         for path in self._paths:
             with contextlib.suppress(FileNotFoundError):
                 fd = calls.open_to_read(path)
@@ -167,7 +170,18 @@ class LocalStorage(Storage):
         try:
             return _Listing(path)
         except (FileNotFoundError, NotADirectoryError):
+            self._refuse_broken_link(path)
             return {}
+
+    def _refuse_broken_link(self, path: str) -> None:
+        """A folder behind a link to a disk that is not mounted must not pass for an empty one."""
+        while self.stat(path) is None and self.parent(path) != path:
+            if os.path.lexists(calls.native(path)) and self.stat(path) is None:
+                raise OSError(
+                    f"{path} is a link to {os.path.realpath(path)}, which is not there. Mount "
+                    "that disk, or create that folder"
+                )
+            path = self.parent(path)
 
     @contextlib.contextmanager
     def create(self, path: str) -> Iterator[_Output]:
@@ -208,7 +222,8 @@ class LocalStorage(Storage):
     def move(self, source: str, target: str) -> None:
         try:
             # No journal covers a move within a folder, so that one tries longer to be one step.
-            self._rename(source, target, self.parent(source) == self.parent(target))
+            is_within_folder = self.parent(source) == self.parent(target)
+            self._rename(source, target, wait_for_target=is_within_folder)
             return
         except OSError as error:
             if not calls.may_be_in_the_way(error):
@@ -230,12 +245,14 @@ class LocalStorage(Storage):
         with contextlib.suppress(FileNotFoundError):
             patiently(calls.unlink, aside, target)
 
-    def _rename(self, source: str, target: str, wait_for_target: bool = True) -> None:
+    def _rename(self, source: str, target: str, *, wait_for_target: bool = True) -> None:
         moving = self.stat(source)
 
         def has_arrived() -> bool:
             found = None if self.stat(source) else self.stat(target)
-            return bool(moving and found and moving[:3] == found[:3])
+            if moving is None or found is None:
+                return False
+            return moving._replace(version=None) == found._replace(version=None)
 
         def attempt() -> OSError | None:
             try:
@@ -269,6 +286,7 @@ class LocalStorage(Storage):
         try:
             patiently(os.mkdir, calls.native(path))
         except FileExistsError:
+            self._refuse_broken_link(path)
             if (entry := self.stat(path)) is None or not entry.is_dir:
                 raise
         self.sync_dir(parent)
@@ -282,9 +300,8 @@ class LocalStorage(Storage):
 
     @functools.lru_cache(maxsize=64)  # noqa: B019  There is one local storage, and it never goes.
     def check_can_commit(self, path: str) -> None:
-        while self.stat(path) is None and self.parent(path) != path:
-            path = self.parent(path)
-        probe = f"{path.removesuffix('/')}/.probe-{secrets.token_hex(8)}"
+        path = self._nearest_existing(path)
+        probe = f"{path.removesuffix('/')}/.probe-{os.urandom(8).hex()}"
         try:
             os.close(calls.open_to_write(probe))
         except OSError:
@@ -303,6 +320,15 @@ class LocalStorage(Storage):
         finally:
             with contextlib.suppress(OSError):
                 self.remove(probe)
+
+    def free_bytes(self, path: str) -> int | None:
+        usage = shutil.disk_usage(calls.native(self._nearest_existing(path)))
+        return usage.free if usage.total else None  # Many FUSE mounts give no sizes.
+
+    def _nearest_existing(self, path: str) -> str:
+        while self.stat(path) is None and self.parent(path) != path:
+            path = self.parent(path)
+        return path
 
     def parent(self, path: str) -> str:
         return os.path.dirname(path)

@@ -4,7 +4,6 @@ import contextlib
 import errno
 import logging
 import os
-import socket
 import threading
 
 from ppckpt.processes import at_fork
@@ -54,7 +53,8 @@ class LocalLock(Lock):
         with _guard:
             if self._pid != os.getpid():
                 return
-            if _descriptors.pop(self._fd) not in _descriptors.values():
+            file = _descriptors.pop(self._fd)
+            if file not in _descriptors.values():
                 # A child that was just forked may not have closed its copy yet.
                 with contextlib.suppress(OSError):
                     calls.unlock(self._fd)
@@ -74,13 +74,16 @@ class LocalLock(Lock):
                 status = os.fstat(fd)
                 file = (status.st_dev, status.st_ino)
                 # This process holds the file already if, say, it has renamed its run.
-                if twins := [d for d, held in list(_descriptors.items()) if held == file]:
-                    os.dup2(twins[0], fd, inheritable=False)
-                self._take(fd, is_held=bool(twins))
+                holding = [other for other, held in list(_descriptors.items()) if held == file]
+                if holding:
+                    os.dup2(holding[0], fd, inheritable=False)
+                self._take(fd, is_held=bool(holding))
             except BaseException:
                 os.close(fd)
                 raise
             _descriptors[fd] = file
+        import socket  # Only a writer needs it, and it is slow to import.
+
         # The name only improves an error, and a full disk must not stop a prune.
         with contextlib.suppress(OSError):
             os.lseek(fd, 0, os.SEEK_SET)

@@ -13,10 +13,13 @@ import sys
 assert sys.platform != "win32"
 
 _UNSUPPORTED = (errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOTTY, errno.ENOSYS)
+# `fcntl` has only the names that its build's headers had, and conda builds against old ones.
+_F_OFD_SETLK = 37
 _F_FULLFSYNC = 51
 _FICLONE = 0x40049409
 _SYNC_FILE_RANGE_WRITE = 2
 _DIRECT_BYTES = 8 << 20  # Mapped at once, and counted as resident meanwhile.
+_DIRECT_ALIGNMENT = 1 << 20
 _sync_file_range = getattr(ctypes.CDLL(None), "sync_file_range", None)
 if _sync_file_range is not None:
     _sync_file_range.argtypes = [ctypes.c_int, ctypes.c_int64, ctypes.c_int64, ctypes.c_uint]
@@ -65,7 +68,7 @@ def read_at(fd: int, buffer: memoryview, offset: int) -> int:
 
 
 def start_write_back(fd: int, offset: int, size: int) -> None:
-    """Only a hint: `sync` reports any failure."""
+    """Ask the disk to begin writing. It is only a hint, and `sync` reports any failure."""
     if _sync_file_range is not None:
         _sync_file_range(fd, offset, size, _SYNC_FILE_RANGE_WRITE)
 
@@ -80,7 +83,9 @@ def copy_cheaply(source: int, target: int, size: int) -> int:
         flags = fcntl.fcntl(target, fcntl.F_GETFL)
         try:
             fcntl.fcntl(target, fcntl.F_SETFL, flags | os.O_DIRECT)
-            while (count := min(size - done, _DIRECT_BYTES) >> 20 << 20) > 0:
+            direct_size = size - size % _DIRECT_ALIGNMENT
+            while done < direct_size:
+                count = min(direct_size - done, _DIRECT_BYTES)
                 # Only the kernel touches the mapping, so a file that is cut cannot raise SIGBUS.
                 with mmap.mmap(source, count, prot=mmap.PROT_READ, offset=done) as mapping:
                     done += os.write(target, mapping)
@@ -155,7 +160,7 @@ def lock(fd: int) -> None:
 
 
 def confirm_lock(fd: int) -> None:
-    """A server that restarts can forget a lock, and taking it twice does no harm."""
+    """Take the lock again, which does no harm. A server that restarts can forget it."""
     lock(fd)
 
 
@@ -171,7 +176,7 @@ if sys.platform == "linux":
     def _lock_record(fd: int, kind: int, operation: int) -> None:
         """Unlike `flock`, this excludes the `lockf` that earlier versions of ppckpt take."""
         try:
-            fcntl.fcntl(fd, fcntl.F_OFD_SETLK, struct.pack("hhqqi4x", kind, os.SEEK_SET, 0, 0, 0))
+            fcntl.fcntl(fd, _F_OFD_SETLK, struct.pack("hhqqi4x", kind, os.SEEK_SET, 0, 0, 0))
         except OSError as error:
             if error.errno != errno.EINVAL:
                 raise

@@ -32,6 +32,7 @@ def as_numbers(array: Array, dtype: str) -> Array:
 
 
 def _is_narrow(dtype: str) -> bool:
+    """Whether it is one of the short floating-point types that NumPy lacks."""
     return dtype.startswith(("bfloat", "float8"))
 
 
@@ -41,32 +42,32 @@ def _real_dtype(dtype: str) -> Any:
     return getattr(ml_dtypes, dtype)
 
 
-def cast(tensor: Tensor, dtype: str, label: str) -> Tensor:
-    """A lazy cast. `verify` raises `MismatchError`, naming `label`, if a value does not fit."""
+def cast(tensor: Tensor, dtype: str, key: str) -> Tensor:
+    """A lazy cast. `verify` raises `MismatchError`, naming `key`, if a value does not fit."""
     if tensor.dtype == dtype:
         return tensor
     source, target = storage_dtype(tensor.dtype).kind, storage_dtype(dtype).kind
     if {source, target} & set("SU") or (source == "c" and target != "c"):
-        raise MismatchError(f"{label} is {tensor.dtype}, which cannot be cast to {dtype}.")
+        raise MismatchError(f"{key} is {tensor.dtype}, which cannot be cast to {dtype}.")
     if isinstance(tensor, ComputedTensor):  # Each of its parts would cost as much as the whole.
 
         def compute() -> Array:
-            return _CastTensor(ArrayTensor(tensor.values(), tensor.dtype), dtype, label).copy()
+            return _CastTensor(ArrayTensor(tensor.values(), tensor.dtype), dtype, key).copy()
 
         return ComputedTensor(dtype, tensor.shape, compute, [tensor], may_fail=True)
-    return _CastTensor(tensor, dtype, label)
+    return _CastTensor(tensor, dtype, key)
 
 
 class _CastTensor(Tensor):
     """Casts only the part that is asked for, so a slice never costs the whole."""
 
-    __slots__ = ("_checked", "_label", "_source")
+    __slots__ = ("_checked", "_key", "_source")
 
-    def __init__(self, source: Tensor, dtype: str, label: str) -> None:
+    def __init__(self, source: Tensor, dtype: str, key: str) -> None:
         self.dtype = dtype
         self.shape = source.shape
         self._source = source
-        self._label = label
+        self._key = key
         self._checked = _always_fits(source.dtype, dtype)
 
     def copy_to(self, out: Array, box: Box | None = None) -> None:
@@ -97,7 +98,7 @@ class _CastTensor(Tensor):
                 lost = (numbers != values) | (numbers.astype(values.dtype) != values)
         if lost.any():
             raise MismatchError(
-                f"{self._label} holds {values[lost][0]}, which overflows or does not fit "
+                f"{self._key} holds {values[lost][0]}, which overflows or does not fit "
                 f"{self.dtype}. Keep it as {self._source.dtype}, or leave it out."
             )
         return result.reshape(stored.shape)
@@ -111,7 +112,7 @@ def _always_fits(source: str, target: str) -> bool:
 
 
 def _encoded(values: Array, dtype: str) -> Array:
-    """Rounds to the nearest value, and a tie to the even one."""
+    """The values in the form in which `dtype` is stored, rounded to nearest with ties to even."""
     if not _is_narrow(dtype):
         return values.astype(dtype)
     if dtype != "bfloat16" and values.dtype == np.float64:

@@ -9,12 +9,11 @@ from ppckpt.concurrency import Job, run_jobs
 from ppckpt.storage import File
 from ppckpt.tensors import (
     READ_BYTES,
-    Array,
+    BytesTensor,
     ComputedTensor,
     FileTensor,
     JoinedTensor,
     Tensor,
-    bytes_of,
     check_unchanged,
     pieces_of,
     whole,
@@ -27,17 +26,17 @@ _THREADED_BYTES = 64 << 10
 _JOB_BYTES = 128 << 20
 
 
-def copy_all(pairs: Iterable[tuple[Tensor, Array]]) -> None:
-    """Copy verified tensors into arrays of the same shape, on several threads."""
+def copy_all(pairs: Iterable[tuple[Tensor, BytesTensor]]) -> None:
+    """Copy verified tensors into writable ones of the same shape, on several threads."""
     small: dict[File, list[tuple[int, memoryview]]] = defaultdict(list)
     serial, large = [], []
-    for tensor, out in pairs:
-        if out.nbytes >= _THREADED_BYTES and not isinstance(tensor, ComputedTensor):
-            large.append((tensor, out))
-        elif type(tensor) is FileTensor and out.flags.c_contiguous:
-            small[tensor.file].append((tensor.offset, bytes_of(out)))
+    for tensor, target in pairs:
+        if len(target.data) >= _THREADED_BYTES and not isinstance(tensor, ComputedTensor):
+            large.append((tensor, target.array))
+        elif type(tensor) is FileTensor:
+            small[tensor.file].append((tensor.offset, target.data))
         else:
-            serial.append((tensor, out))
+            serial.append((tensor, target.array))
 
     for file in small:
         file.prepare(())
@@ -62,7 +61,7 @@ def copy_all(pairs: Iterable[tuple[Tensor, Array]]) -> None:
 
 
 def _read_together(file: File, reads: list[tuple[int, memoryview]]) -> None:
-    """Neighbours in a file cost one call."""
+    """Fill each buffer from its offset, with one read for those that lie close together."""
     reads.sort(key=operator.itemgetter(0))
     first = 0
     while first < len(reads):

@@ -30,12 +30,12 @@ def is_rate_variable(name: str) -> bool:
 
 
 def is_slot_variable(name: str) -> bool:
-    """For files that keep the common optimizers' slots among the weights."""
+    """Whether it names a common optimizer's slot. Some files keep those among the weights."""
     return _COMMON_SLOT.fullmatch(name) is not None
 
 
 def without_rank(name: str) -> str:
-    """Projects put the rank into a shard's name; rank 0's stands for the whole tensor."""
+    """The name with rank 0 in the place of its own rank, which stands for the whole tensor."""
     return _RANK.sub("@rank@00000", name) if "@" in name else name
 
 
@@ -74,7 +74,10 @@ def match_by_use(
     order: Iterable[str] | None,
     wanted: Collection[str],
 ) -> dict[str, str]:
-    """Two programs that use the same kinds of parameter in the same order have one structure."""
+    """Map each wanted name to the stored one at the same place in the forward pass.
+
+    The result is empty unless both programs use the same kinds of parameter in the same order.
+    """
     if not (order and isinstance(stored_order, list)):
         return {}
     ours = [name for name in order if name in wanted]
@@ -90,6 +93,7 @@ def _canonical(name: str) -> str:
 
 
 def _counters(names: Iterable[str]) -> dict[str, list[str]]:
+    """The counters that each kind of layer has among these names, from the lowest."""
     found = defaultdict(set)
     for name in names:
         if match := _COUNTED.fullmatch(name):
@@ -105,7 +109,7 @@ def plain_slot(slot: str) -> str:
 
 
 def plain_slots(slots: Iterable[str]) -> dict[str, str]:
-    """Where two have one plain name, the second is `slot#1`."""
+    """Map each slot's name to its plain one. Of two with one plain name, the second is `slot#1`."""
     plain: dict[str, str] = {}
     for slot in sorted(slots, key=lambda name: (len(name), name)):
         count = sum(plain_slot(other) == plain_slot(slot) for other in plain)
@@ -122,14 +126,19 @@ def with_new_names(tree: Any, new_names: Mapping[str, str]) -> Any:
     renamed = copy.copy(tree)
     renamed.clear()
     for key, value in tree.items():
-        cut = len(key) if isinstance(key, str) else 0
-        while cut > 0 and key[:cut] not in new_names:
-            cut = max(key.rfind(mark, 0, cut) for mark in "_.@")
-        new_key = new_names[key[:cut]] + key[cut:] if cut > 0 else key
-        renamed[new_key] = (
-            with_new_names(value, new_names) if isinstance(value, dict | list) else value
-        )
+        if isinstance(value, dict | list):
+            value = with_new_names(value, new_names)
+        old_name = _leading_name(key, new_names, "_.@") if isinstance(key, str) else ""
+        renamed[new_names[old_name] + key.removeprefix(old_name) if old_name else key] = value
     return renamed
+
+
+def _leading_name(text: str, names: Collection[str], separators: str) -> str:
+    """The longest of `names` that is all of the text, or its start up to a separator, or ""."""
+    end = len(text)
+    while end > 0 and text[:end] not in names:
+        end = max([text.rfind(separator, 0, end) for separator in separators])
+    return text[:end] if end > 0 else ""
 
 
 def identify_slots(names: Iterable[str], parameters: Collection[str]) -> dict[str, tuple[str, str]]:
@@ -141,10 +150,8 @@ def identify_slots(names: Iterable[str], parameters: Collection[str]) -> dict[st
     identified = {}
     seen: dict[tuple[str, str], int] = defaultdict(int)
     for name in sorted(names, key=lambda name: (len(name), name)):
-        cut = len(name)
-        while cut > 0 and name[:cut] not in parameters:
-            cut = max(name.rfind("_", 0, cut), name.rfind("@", 0, cut))
-        parameter, rest = (name[:cut], name[cut + 1 :]) if cut > 0 else ("", name)
+        parameter = _leading_name(name, parameters, "_@")
+        rest = name[len(parameter) + 1 :] if parameter else name
         match = _SLOT.fullmatch(rest)
         assert match is not None  # Every part of the pattern is optional.
         slot = (plain_slot(match[2]) if parameter else match[2]) or MASTER_SLOT

@@ -1,16 +1,17 @@
-"""Tensors that are split across ranks, and each rank's account of the pieces it wrote."""
+"""Tensors that are split across ranks, and the pieces in which they are stored."""
 
 import functools
 import operator
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ppckpt.concurrency import collector_paused
 from ppckpt.errors import ConfigError, MismatchError, SaveError
 from ppckpt.storage import File, Span
 from ppckpt.tensors import Array, Box, JoinedTensor, Shape, Tensor, whole
-from ppckpt.tensors.regions import Region, cover_flaw, meeting
+from ppckpt.tensors.interleaving import Interleaving
+from ppckpt.tensors.regions import Region, cover_flaw, overlapping
 
 # ("weights", key), ("extras", name, key) or ("optimizer", index, parameter key, slot).
 TensorKey = tuple[Any, ...]
@@ -44,22 +45,29 @@ def check_shard(shard: Shard, shape: Shape, key: str) -> None:
 
 
 class Piece(NamedTuple):
-    """One rank's account of one piece that it wrote."""
+    """One rank's description of one piece that it wrote."""
 
     key: TensorKey
     name: str  # Paddle's name for it.
     dtype: str
     shape: Shape  # Of the whole tensor.
-    region: Region
-    fused: str | None = None  # The layout, in words, if the pieces fit no other.
+    region: Region  # With an `interleaving`, it is a region of the stacked tensor.
+    fixed_layout: str | None = None  # The layout, in words, if the pieces fit no other.
     # For a declared shard: where it starts, and a hash that all its replicas must share.
     sample: tuple[int, str] | None = None
+    interleaving: Interleaving | None = None
 
     @classmethod
     def from_json(cls, fields: list[Any]) -> "Piece":
-        key, name, dtype, shape, (offset, size, flat), fused, sample = fields
+        key, name, dtype, shape, (offset, size, flat), fixed_layout, sample, interleaving = fields
         region = Region(tuple(offset), tuple(size), flat and tuple(flat))
-        return cls(tuple(key), name, dtype, tuple(shape), region, fused, sample and tuple(sample))
+        if sample:
+            sample = tuple(sample)
+        if interleaving:
+            interleaving = Interleaving(interleaving[0], tuple(map(tuple, interleaving[1])))
+        return cls(
+            tuple(key), name, dtype, tuple(shape), region, fixed_layout, sample, interleaving
+        )
 
 
 # Takes a rank, a position among the pieces in that rank's file, a type and a shape.
@@ -68,84 +76,129 @@ Finder = Callable[[int, int, str, Shape], Tensor]
 
 @dataclass(frozen=True)
 class ShardedTensor:
-    """A tensor that is stored in pieces. The three tuples have an item for each piece."""
+    """A tensor that is stored in pieces. The three sequences have an item for each piece."""
 
     key: TensorKey
     name: str
     dtype: str
     shape: Shape
-    ranks: tuple[int, ...]
-    positions: tuple[int, ...]
-    regions: tuple[Region, ...]
-    fused: str | None = None
+    ranks: Sequence[int]
+    positions: Sequence[int]
+    regions: Sequence[Region]  # Hashable. Tensors that are cut alike share one.
+    fixed_layout: str | None = None
+    interleaving: Interleaving | None = None
 
     def joined(self, find: Finder) -> Tensor:
         """The whole tensor. A rank's file is opened only when one of its pieces is used."""
-        return StoredPieces(self, find, self.fused)
+        return StoredPieces(self, find, self.fixed_layout, self.interleaving)
 
 
 class StoredPieces(Tensor):
-    """If `fused` is set, the pieces make up no tensor, and only `as_stored` can be read."""
+    """The tensor that stored pieces make up. With a `fixed_layout`, only `as_stored` is read."""
 
-    __slots__ = ("_entry", "_find", "fused")
+    __slots__ = ("_entry", "_find", "fixed_layout", "interleaving")
 
-    def __init__(self, entry: ShardedTensor, find: Finder, fused: str | None) -> None:
+    def __init__(
+        self,
+        entry: ShardedTensor,
+        find: Finder,
+        fixed_layout: str | None = None,
+        interleaving: Interleaving | None = None,
+    ) -> None:
         self.dtype = entry.dtype
         self.shape = entry.shape
-        self.fused = fused
+        self.fixed_layout = fixed_layout
+        self.interleaving = interleaving
         self._entry = entry
         self._find = find
 
     def as_stored(self) -> Tensor:
-        return StoredPieces(self._entry, self._find, None)
+        """The pieces, each at its region, whatever the result means."""
+        return StoredPieces(self._entry, self._find)
+
+    def interleaved_as(self, interleaving: Interleaving) -> Tensor:
+        """The whole tensor, if the pieces were interleaved so and their save did not record it."""
+        return StoredPieces(self._entry, self._find, self.fixed_layout, interleaving)
+
+    def is_cut_on(self, axis: int) -> bool:
+        return any(region.shape[axis] < self.shape[axis] for region in self._entry.regions)
+
+    def written_by(self, rank: int) -> list[Region]:
+        entry = self._entry
+        return [region for writer, region in zip(entry.ranks, entry.regions) if writer == rank]
 
     def copy_to(self, out: Array, box: Box | None = None) -> None:
-        self._near(box).copy_to(out, box)
+        self._readable_in(box).copy_to(out, box)
 
     def spans(self, box: Box | None = None) -> Iterable[tuple[File, Span]]:
-        return self._near(box).spans(box)
+        return self._readable_in(box).spans(box)
 
-    def _near(self, box: Box | None) -> Tensor:
-        if self.fused:
+    def _readable_in(self, box: Box | None) -> Tensor:
+        """A tensor of the whole shape that has at least the values in the box."""
+        if self.fixed_layout:
             raise MismatchError(
-                f"{label_of(self._entry.key)} was saved {self.fused}, so it cannot be joined or "
-                "split anew. Load it on the layout that saved it."
+                f"{describe_key(self._entry.key)} was saved {self.fixed_layout}, so it cannot be "
+                "joined or split anew. Load it on the layout that saved it."
             )
-        return JoinedTensor(self.dtype, self.shape, list(self._meeting(box or whole(self.shape))))
-
-    def _meeting(self, box: Box) -> Iterator[tuple[Shape, Tensor]]:
-        entry = self._entry
-        for index in meeting(entry.regions, box):
+        if self.interleaving:
+            return self.interleaving.whole(self.as_stored())
+        entry, pieces = self._entry, []
+        for index in overlapping(entry.regions, box or whole(self.shape)):
             region = entry.regions[index]
-            place = entry.ranks[index], entry.positions[index]
-            yield from region.placed(self._find(*place, self.dtype, region.held_shape))
+            rank, position = entry.ranks[index], entry.positions[index]
+            pieces += region.placed(self._find(rank, position, self.dtype, region.held_shape))
+        return JoinedTensor(self.dtype, self.shape, pieces)
+
+
+@dataclass
+class _Collected:
+    """The pieces of one tensor that the ranks have reported so far."""
+
+    first: Piece
+    first_rank: int
+    ranks: list[int] = field(default_factory=list)
+    positions: list[int] = field(default_factory=list)
+    regions: list[Region] = field(default_factory=list)
+
+    def check_agrees(self, piece: Piece, rank: int) -> None:
+        first = self.first
+        if (
+            piece.shape != first.shape
+            or piece.dtype != first.dtype
+            or piece.fixed_layout != first.fixed_layout
+        ):
+            raise SaveError(
+                f"The ranks disagree on the global size or type of {describe_key(piece.key)}: "
+                f"{first.dtype} {list(first.shape)} on rank {self.first_rank}, "
+                f"{piece.dtype} {list(piece.shape)} on rank {rank}. "
+                "Give every rank a Shard for it, with the same axis and global size."
+            )
+        if piece.interleaving != first.interleaving:
+            raise SaveError(
+                f"Ranks {self.first_rank} and {rank} disagree on the parts of the fused "
+                f"{describe_key(piece.key)}. Make the same call of declare_fused on every rank."
+            )
 
 
 def assemble(pieces_by_rank: Iterable[Iterable[Piece]]) -> tuple[ShardedTensor, ...]:
-    """Join the ranks' accounts, or raise if they leave a gap, overlap or disagree."""
-    found: dict[TensorKey, tuple[int, Piece, list[int], list[int], list[Region]]] = {}
+    """Join the ranks' pieces into tensors, or raise if they leave a gap, overlap or disagree."""
+    found: dict[TensorKey, _Collected] = {}
     samples: dict[tuple[TensorKey, int], tuple[int, str]] = {}
-    alike: dict[Region, Region] = {}  # With one object for equal regions, they compare at once.
+    known_regions: dict[Region, Region] = {}  # Equal regions become one object, to save memory.
     with collector_paused():
         for rank, pieces in enumerate(pieces_by_rank):
             for position, piece in enumerate(pieces):
-                key, _, dtype, shape, region, fused, sample = piece
-                if key not in found:
-                    found[key] = (rank, piece, [], [], [])
-                other_rank, other, ranks, positions, regions = found[key]
-                if shape != other.shape or dtype != other.dtype or fused != other.fused:
-                    raise SaveError(
-                        f"The ranks disagree on the global size or type of {label_of(key)}: "
-                        f"{_form(other)} on rank {other_rank}, {_form(piece)} on rank {rank}. "
-                        "Give every rank a Shard for it, with the same axis and global size."
-                    )
-                if sample:
-                    _check_replica(key, rank, sample, samples)
-                if region.size:
-                    ranks.append(rank)
-                    positions.append(position)
-                    regions.append(alike.setdefault(region, region))
-        return tuple(_covered(piece, *parts) for _, piece, *parts in found.values())
+                collected = found.get(piece.key)
+                if collected is None:
+                    collected = found[piece.key] = _Collected(piece, rank)
+                collected.check_agrees(piece, rank)
+                if piece.sample:
+                    _check_replica(piece.key, rank, piece.sample, samples)
+                if piece.region.size:
+                    collected.ranks.append(rank)
+                    collected.positions.append(position)
+                    collected.regions.append(known_regions.setdefault(piece.region, piece.region))
+        return tuple(map(_checked_tensor, found.values()))
 
 
 def _check_replica(
@@ -154,36 +207,43 @@ def _check_replica(
     sample: tuple[int, str],
     seen: dict[tuple[TensorKey, int], tuple[int, str]],
 ) -> None:
-    other_rank, other = seen.setdefault((key, sample[0]), (rank, sample[1]))
-    if other != sample[1]:
+    offset, checksum = sample
+    other_rank, other_checksum = seen.setdefault((key, offset), (rank, checksum))
+    if other_checksum != checksum:
         raise SaveError(
-            f"Rank {rank}'s shard of {label_of(key)} overlaps rank {other_rank}'s, and has other "
-            "values, so the two are no replicas. Check each rank's Shard."
+            f"Rank {rank}'s shard of {describe_key(key)} overlaps rank {other_rank}'s, and has "
+            "other values, so the two are no replicas. Check each rank's Shard."
         )
 
 
-def _covered(piece: Piece, *parts: Any) -> ShardedTensor:
-    regions = tuple(parts[-1])
-    if flaw := cover_flaw(piece.shape, regions):
+def _checked_tensor(collected: _Collected) -> ShardedTensor:
+    first, regions = collected.first, tuple(collected.regions)
+    if flaw := cover_flaw(first.shape, regions):
         raise SaveError(
-            f"The pieces of {label_of(piece.key)} do not cover it exactly once: {flaw}. Check "
+            f"The pieces of {describe_key(first.key)} do not cover it exactly once: {flaw}. Check "
             "each rank's Shard, and that all ranks pass the same wrapped model and optimizer."
         )
-    order = _order(regions)
-    ranks, positions, regions = (tuple(map(part.__getitem__, order)) for part in parts)
+    order, sorted_regions = _sorted(regions)
     return ShardedTensor(
-        piece.key, piece.name, piece.dtype, piece.shape, ranks, positions, regions, piece.fused
+        first.key,
+        first.name,
+        first.dtype,
+        first.shape,
+        tuple(collected.ranks[index] for index in order),
+        tuple(collected.positions[index] for index in order),
+        sorted_regions,
+        first.fixed_layout,
+        first.interleaving,
     )
 
 
 @functools.lru_cache(maxsize=64)
-def _order(regions: tuple[Region, ...]) -> list[int]:
-    return sorted(range(len(regions)), key=regions.__getitem__)
+def _sorted(regions: tuple[Region, ...]) -> tuple[list[int], tuple[Region, ...]]:
+    """The regions' indices in the order of their offsets, and the regions in that order."""
+    order = sorted(range(len(regions)), key=regions.__getitem__)
+    return order, tuple(regions[index] for index in order)
 
 
-def label_of(key: TensorKey) -> str:
+def describe_key(key: TensorKey) -> str:
+    """A tensor's name in a message."""
     return f"{key[2]}'s {key[3]}" if key[0] == "optimizer" else ".".join(key[1:])
-
-
-def _form(piece: Piece) -> str:
-    return f"{piece.dtype} {list(piece.shape)}"

@@ -1,14 +1,17 @@
 """Where a piece lies in its tensor, and the arithmetic of reading, sharing and covering."""
 
+from __future__ import annotations
+
 import functools
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from ppckpt.storage import File, Span
 from ppckpt.tensors import Array, Box, Shape, Tensor, cut, reshaped, shape_of, whole
+from ppckpt.tensors import lazy_numpy as np
 
 # A piece of an inner axis is stored in strips, so that a rank which needs some of its columns
 # reads few others. Twelve divide evenly among the usual numbers of ranks.
@@ -30,11 +33,11 @@ class Region(NamedTuple):
     flat: Span | None = None
 
     @classmethod
-    def all_of(cls, shape: Shape) -> "Region":
+    def all_of(cls, shape: Shape) -> Region:
         return cls((0,) * len(shape), shape)
 
     @classmethod
-    def of_box(cls, box: Box) -> "Region":
+    def of_box(cls, box: Box) -> Region:
         return cls(tuple(start for start, _ in box), shape_of(box))
 
     @property
@@ -75,8 +78,8 @@ class Region(NamedTuple):
             for box, span in self.boxes()
         ]
 
-    def part(self, held: Tensor, part: "Region") -> Tensor:
-        """One of `parts_to_write`, out of the region's values."""
+    def part(self, held: Tensor, part: Region) -> Tensor:
+        """The values of one of `parts_to_write`, cut out of the region's values, `held`."""
         if self.flat and part.flat:
             return cut(held, ((part.flat[0] - self.flat[0], part.flat[1] - self.flat[0]),))
         for offset, values in self.placed(held):
@@ -87,7 +90,7 @@ class Region(NamedTuple):
 
 
 def _flat_boxes(shape: Shape, start: int, stop: int) -> Iterator[Box]:
-    """The end of a first row, whole rows, and the start of a last one."""
+    """Cover a flat range with boxes: the end of a row, whole rows, and the start of a row."""
     if start >= stop:
         return
     if not shape:
@@ -107,6 +110,8 @@ def _flat_boxes(shape: Shape, start: int, stop: int) -> Iterator[Box]:
 
 
 class _FlatRange(Tensor):
+    """The values of a region with a flat range, as a tensor with one axis."""
+
     __slots__ = ("_region", "_tensor")
 
     def __init__(self, tensor: Tensor, region: Region) -> None:
@@ -132,47 +137,107 @@ class _FlatRange(Tensor):
 
 
 def parts_to_write(
-    shape: Shape, region: Region, itemsize: int, turn: int = 0, replicas: int = 1
+    shape: Shape,
+    region: Region,
+    itemsize: int,
+    turn: int = 0,
+    replicas: int = 1,
+    *,
+    in_strips: bool = True,
 ) -> Iterator[Region]:
-    """What one of the replicas of a region stores. Each has another `turn`, and so other parts."""
-    held, nbytes = region.held_shape, region.size * itemsize
+    """The parts of a region that one of its replicas stores. Each replica has another `turn`."""
+    nbytes = region.size * itemsize
     if not nbytes:
         return
-    cut_axes = [axis for axis, length in enumerate(shape) if region.shape[axis] < length]
-    is_inner = cut_axes and math.prod(region.shape[: cut_axes[-1]]) > 1
-    strips = min(_STRIPS, nbytes // _LEAST_STRIP_BYTES) if is_inner else 0
-    if region.flat and (strips > 1 or len(shape) < 2 or region.size == math.prod(region.shape)):
-        for box, _ in region.boxes():
-            yield from parts_to_write(shape, Region.of_box(box), itemsize, turn, replicas)
+    if not shape:
+        if turn % replicas == 0:
+            yield Region((), ())
         return
+    cut_axes = [axis for axis, length in enumerate(shape) if region.shape[axis] < length]
+    is_cut_inside_rows = bool(cut_axes) and math.prod(region.shape[: cut_axes[-1]]) > 1
+    strips = min(_STRIPS, nbytes // _LEAST_STRIP_BYTES) if in_strips and is_cut_inside_rows else 0
+    is_one_box = len(shape) == 1 or region.size == math.prod(region.shape)
+    if region.flat and (strips > 1 or is_one_box):
+        for box, _ in region.boxes():
+            inner = Region.of_box(box)
+            yield from parts_to_write(shape, inner, itemsize, turn, replicas, in_strips=in_strips)
+        return
+
     axis = cut_axes[-1] if cut_axes and not region.flat else 0
-    length = held[axis] if shape else 1
-    sharers = min(replicas, max(_FEW_PARTS, nbytes // _LEAST_SHARE_BYTES))
-    most = min(length, max(_FEW_PARTS, nbytes // math.prod(held[:axis]) // _LEAST_ROW_BYTES))
-    count = min(most, sharers * max(-(-strips // sharers), 1))
+    length = region.held_shape[axis]
+    count = _part_count(region.held_shape, axis, nbytes, replicas, strips)
     for index in range(turn % replicas, count, replicas):
         start, stop = length * index // count, length * (index + 1) // count
         if region.flat:
             yield region._replace(flat=(region.flat[0] + start, region.flat[0] + stop))
         else:
-            yield Region.of_box(_narrowed(region.box, axis, start, stop)) if shape else region
+            yield Region.of_box(_narrowed(region.box, axis, start, stop))
+
+
+def _part_count(shape: Shape, axis: int, nbytes: int, replicas: int, strips: int) -> int:
+    """Into how many parts an array is cut on an axis: as many for each replica that writes."""
+    writers = min(replicas, max(_FEW_PARTS, nbytes // _LEAST_SHARE_BYTES))
+    parts_for_each = max(math.ceil(strips / writers), 1)
+    row_bytes = nbytes // math.prod(shape[:axis])
+    most = min(shape[axis], max(_FEW_PARTS, row_bytes // _LEAST_ROW_BYTES))
+    return min(most, writers * parts_for_each)
 
 
 def _narrowed(box: Box, axis: int, start: int, stop: int) -> Box:
     return (*box[:axis], (box[axis][0] + start, box[axis][0] + stop), *box[axis + 1 :])
 
 
-@functools.lru_cache(maxsize=64)
-def meeting(regions: tuple[Region, ...], box: Box) -> list[int]:
+@functools.lru_cache(maxsize=256)
+def overlapping(regions: Sequence[Region], box: Box) -> list[int]:
     """The indices of the regions that have a value in the box."""
-    return [
-        index
-        for index, region in enumerate(regions)
-        if any(
-            all(max(a, c) < min(b, d) for (a, b), (c, d) in zip(own, box))
-            for own, _ in region.boxes()
-        )
-    ]
+    if not box:
+        return list(range(len(regions)))
+    bounds, wanted = _bounds(regions, len(box)), np.array(box)
+    starts = np.maximum(bounds[..., 0], wanted[:, 0])
+    stops = np.minimum(bounds[..., 1], wanted[:, 1])
+    nearby = np.flatnonzero((starts < stops).all(axis=1)).tolist()
+    return [index for index in nearby if _has_value_in(regions[index], box)]
+
+
+@functools.lru_cache(maxsize=256)
+def _bounds(regions: Sequence[Region], axes: int) -> Array:
+    """A box round each region, as an array of starts and stops by region and axis."""
+    rows = [(*region.offset, *region.shape, *(region.flat or (0, 0))) for region in regions]
+    table = np.array(rows, np.int64).reshape(len(regions), 2 * axes + 2)
+    starts, lengths, flat = table[:, :axes], table[:, axes:-2], table[:, -2:]
+    bounds = np.stack([starts, starts + lengths], axis=-1)
+    # A flat range reaches only some rows of its box.
+    is_flat, row = flat[:, 1] > 0, np.maximum(lengths[:, 1:].prod(axis=1), 1)
+    bounds[is_flat, 0, 0] = (starts[:, 0] + flat[:, 0] // row)[is_flat]
+    bounds[is_flat, 0, 1] = (starts[:, 0] + (flat[:, 1] - 1) // row + 1)[is_flat]
+    return bounds
+
+
+def _has_value_in(region: Region, box: Box) -> bool:
+    return any(
+        all(max(ours[0], theirs[0]) < min(ours[1], theirs[1]) for ours, theirs in zip(own, box))
+        for own, _ in region.boxes()
+    )
+
+
+def _with_ranges_joined(regions: Iterable[Region]) -> list[Region]:
+    """Make one region of flat ranges that follow one another in the same box."""
+    joined: list[Region] = []
+    ranges: dict[tuple[Shape, Shape], list[Span]] = defaultdict(list)
+    for region in regions:
+        if region.flat:
+            ranges[region.offset, region.shape].append(region.flat)
+        else:
+            joined.append(region)
+    for (offset, shape), spans in ranges.items():
+        (start, stop), *later = sorted(spans)
+        for next_start, next_stop in later:
+            if next_start != stop or not start <= stop <= next_stop:
+                joined.append(Region(offset, shape, (start, stop)))
+                start = next_start
+            stop = next_stop
+        joined.append(Region(offset, shape, (start, stop)))
+    return joined
 
 
 @functools.lru_cache(maxsize=64)  # A weight and its slots, and most layers, are cut alike.
@@ -184,7 +249,7 @@ def cover_flaw(shape: Shape, regions: tuple[Region, ...]) -> str | None:
     """
     corners: dict[Shape, int] = defaultdict(int)
     corners[(0,) * len(shape)] = -1 if math.prod(shape) else 0
-    for region in regions:
+    for region in _with_ranges_joined(regions):
         if not _lies_within(region, shape):
             return f"a piece at {list(region.offset)} overlaps the edge, or has other axes"
         for box, _ in region.boxes() if region.size else ():

@@ -5,9 +5,10 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
+from ppckpt import run_events
 from ppckpt.config import Settings
+from ppckpt.data.arguments import whole_number
 from ppckpt.errors import ConfigError
-from ppckpt.training.arguments import whole_number
 from ppckpt.training.signals import StopSignals
 
 logger = logging.getLogger("ppckpt")
@@ -22,10 +23,12 @@ class SaveSchedule:
     """Says when a save is due. What to keep is `Keep`'s business.
 
     Inside `with schedule:`, SIGTERM, Ctrl-C and Ctrl-Break no longer end the process. They make a
-    save due after the current step, and `exit_if_preempted` then exits with status 75.
+    save due after the current step, and `exit_if_preempted` then exits with status 75. A signal
+    that is still unanswered at the end of the block goes to the earlier handler.
     """
 
-    _is_used = False  # Then `save_model` need not warn that nothing follows the config's schedule.
+    # Until a program makes one, `save_model` warns that nothing follows the config's schedule.
+    _is_used = False
 
     def __init__(
         self,
@@ -48,6 +51,7 @@ class SaveSchedule:
         self._last_due = time.monotonic()
         self._signals = StopSignals()
         self._preempted_at: int | None = None
+        self._has_stopped = False
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> "SaveSchedule":
@@ -64,13 +68,19 @@ class SaveSchedule:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._signals.release()
+        if self._has_stopped:
+            from ppckpt.runtime import ranks
+
+            self._signals.release_after_stop(expect_repeats=ranks.current().world_size > 1)
+        else:
+            self._signals.release()
+        self._preempted_at, self._has_stopped = None, False
 
     def due_after_step(self, step: int) -> bool:
         """Say whether to save now that `step` steps are done. Every rank must ask at each step."""
         events = self._events_on_any_rank()
         if events & _SIGNALLED:
-            self._preempted_at = step
+            self._preempted_at, self._signals.is_saving = step, True
         due = bool(events) or _is_multiple(step, self._every_steps)
         if due:
             self._last_due = time.monotonic()
@@ -80,15 +90,22 @@ class SaveSchedule:
         """Say whether to save now that `epoch` epochs are done."""
         return _is_multiple(epoch, self._every_epochs)
 
+    def stop_is_due(self, step: int) -> bool:
+        """Say whether a signal has come, as one may during an evaluation. Every rank must ask."""
+        if self._events_on_any_rank() & _SIGNALLED:
+            self._preempted_at, self._signals.is_saving = step, True
+        return self._preempted_at is not None
+
     def exit_if_preempted(self) -> None:
         """Raise `SystemExit(75)` if a signal made the last save due. Call it after that save."""
         if self._preempted_at is not None:
-            self._signals.ignore_for_good()
+            self._has_stopped = True
             logger.warning("Stopping after step %d, as a signal asked.", self._preempted_at)
+            run_events.report("stopped")
             raise SystemExit(_PREEMPTED_EXIT_STATUS)
 
     def _events_on_any_rank(self) -> int:
-        """Clocks and signals differ between ranks, and all of them must save the same step."""
+        """Return the events of all ranks. Their clocks and signals differ, but not their saves."""
         if self._every_seconds is None and not self._signals.catching:
             return 0
         from ppckpt.runtime import ranks

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, SupportsFloat
 
+from ppckpt.data.arguments import whole_number
 from ppckpt.errors import ConfigError, SaveError
-from ppckpt.training.arguments import whole_number
 
 logger = logging.getLogger("ppckpt")
 
@@ -73,6 +73,7 @@ class VisualDLLog:
             self._failing = True
 
     def _rewind(self, path: Path, step: int) -> None:
+        """Write the log again without the points past `step`."""
         path.parent.mkdir(parents=True, exist_ok=True)
         rewound = path.with_name(".rewound")
         with rewound.open("wb") as file:
@@ -87,7 +88,7 @@ class VisualDLLog:
         rewound.replace(path)
 
     def _whole_records(self, data: bytes) -> Iterator[Any]:
-        """Stop at a torn record, which would break VisualDL's reader."""
+        """Yield the records up to the first torn one, which would break VisualDL's reader."""
         from google.protobuf.message import DecodeError
 
         end = 0

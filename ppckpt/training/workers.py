@@ -17,6 +17,8 @@ _CHECK_SECONDS = 0.2
 
 
 class WorkerShield:
+    """Blocks the stop signals in the loader workers that this process forks."""
+
     def __init__(self) -> None:
         self._forking = threading.local()
         self._trainer_id = os.getpid()
@@ -30,7 +32,7 @@ class WorkerShield:
         )
 
     def protect(self, parent_id: int | None) -> None:
-        """Call this in a worker that was just forked."""
+        """Make this worker, which was just forked, obey only its parent's signals."""
         signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         threading.Thread(target=self._exit_with_parent, args=(parent_id,), daemon=True).start()
 
@@ -54,5 +56,5 @@ class WorkerShield:
 
 @functools.cache  # One for the process: fork hooks cannot be removed.
 def worker_shield() -> WorkerShield | None:
-    """None on macOS and Windows, where Paddle has no loader workers."""
+    """Return the shield, or None on macOS and Windows, where Paddle has no loader workers."""
     return WorkerShield() if hasattr(signal, "sigtimedwait") else None

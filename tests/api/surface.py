@@ -12,6 +12,7 @@ from ppckpt.config import keys
 COMPAT = [
     "deepspeech",
     "fastreid",
+    "hapi",
     "insightface",
     "nvidia",
     "paddleclas",

@@ -1,4 +1,7 @@
-"""What was released keeps working. `released.json` is `surface.describe()` of the last release."""
+"""What was released keeps working.
+
+`released.json` holds `surface.describe()` of each release, under the release's commit.
+"""
 
 import json
 from pathlib import Path
@@ -6,7 +9,13 @@ from pathlib import Path
 import pytest
 from api import surface
 
-RELEASED = json.loads(Path(__file__).with_name("released.json").read_text("utf-8"))
+RELEASES = json.loads(Path(__file__).with_name("released.json").read_text("utf-8"))
+
+# Each released default that gave a wrong result, with the one that may take its place.
+CORRECTED_DEFAULTS = {
+    # With 'max', retention kept the worst checkpoints when the metric was a loss.
+    ("ppckpt.Keep", "mode POSITIONAL_OR_KEYWORD = 'max'"): "mode POSITIONAL_OR_KEYWORD = None",
+}
 
 
 @pytest.fixture(scope="module")
@@ -14,9 +23,21 @@ def now():
     return surface.describe()
 
 
-def test_every_released_call_still_binds_in_the_same_way(now):
-    for name, released in RELEASED["signatures"].items():
+@pytest.fixture(params=RELEASES)
+def release(request):
+    return RELEASES[request.param]
+
+
+def with_corrections(name, released, today):
+    """Return the released parameters, with the corrections that today's signature has made."""
+    corrected = (CORRECTED_DEFAULTS.get((name, parameter)) for parameter in released)
+    return [new if new in today else old for old, new in zip(released, corrected)]
+
+
+def test_every_released_call_still_binds_in_the_same_way(release, now):
+    for name, parameters in release["signatures"].items():
         today = now["signatures"][name]
+        released = with_corrections(name, parameters, today)
         by_position = [parameter for parameter in released if " POSITIONAL" in parameter]
         assert today[: len(by_position)] == by_position, name
         assert set(released) <= set(today), name
@@ -24,10 +45,10 @@ def test_every_released_call_still_binds_in_the_same_way(now):
 
 
 @pytest.mark.parametrize("part", ["classes", "flags"])
-def test_every_released_member_and_flag_is_still_there(now, part):
-    for name, released in RELEASED[part].items():
+def test_every_released_member_and_flag_is_still_there(release, now, part):
+    for name, released in release[part].items():
         assert set(released) <= set(now[part][name]), name
 
 
-def test_every_released_config_key_has_its_meaning(now):
-    assert RELEASED["config keys"].items() <= now["config keys"].items()
+def test_every_released_config_key_has_its_meaning(release, now):
+    assert release["config keys"].items() <= now["config keys"].items()

@@ -10,7 +10,7 @@ from cli.command_line import dump, fail_to_move, files_in, listed, run
 from formats.foreign_files import write_distcp
 
 import ppckpt
-from ppckpt.runs import layouts
+from ppckpt.projects import known
 
 # For each project: a checkpoint's path, its files, and the step and the epoch of number 2.
 LAYOUTS = {
@@ -173,7 +173,7 @@ def test_each_layout_goes_to_an_object_store_and_back(theirs, tmp_path):
     assert files_in(tmp_path / "back") == files_in(theirs.folder)
 
 
-@pytest.mark.parametrize("layout", [layouts.PADDLE_SEG, layouts.PADDLE_OCR.in_folders()])
+@pytest.mark.parametrize("layout", [known.PADDLE_SEG, known.PADDLE_OCR.in_folders()])
 def test_our_own_saves_in_folders_are_copied_as_a_working_run(tmp_path, job, layout):
     with job.checkpointer(tmp_path / "run", _layout=layout) as checkpointer:
         for step in (1, 2):

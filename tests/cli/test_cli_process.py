@@ -125,3 +125,47 @@ def test_a_terminal_gets_a_progress_bar_and_a_pipe_does_not(tmp_path):
             while data := output.read(4096):
                 shown += data
     assert b"Writing c.pdparams" in shown
+
+
+def with_streams(redirection, *arguments):
+    command = ["sh", "-c", f'exec "$@" {redirection}', "sh", *COMMAND, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+@posix_only
+@pytest.mark.slow
+@pytest.mark.parametrize("closed", [">&-", "2>&-", "<&- >&- 2>&-"])
+def test_closed_streams_change_neither_the_work_nor_the_status(tmp_path, closed):
+    source = dump(tmp_path / "a.pdparams", {"w": np.ones(3)})
+    for status, *arguments in [
+        (0, "ls", tmp_path),
+        (0, "convert", source, tmp_path / "b.pdparams"),
+        (2, "inspect", tmp_path / "typo"),
+        (7, "run", sys.executable, "-c", "raise SystemExit(7)"),
+    ]:
+        done = with_streams(closed, *arguments)
+        assert done.returncode == status
+        assert "Traceback" not in done.stderr
+        assert "ppckpt: " not in done.stdout  # An error is no part of the report.
+    run("diff", source, tmp_path / "b.pdparams")
+
+
+@posix_only
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="This system has no /dev/full")
+@pytest.mark.slow
+def test_a_full_stream_gives_one_message_and_the_right_status(tmp_path):
+    done = with_streams(">/dev/full", "ls", tmp_path)
+    assert done.returncode == 1
+    assert done.stderr.count("\n") == 1
+    assert "No space left" in done.stderr
+    assert with_streams("2>/dev/full", "inspect", tmp_path / "typo").returncode == 2
+
+
+@pytest.mark.slow
+def test_ls_imports_neither_numpy_nor_the_config(run_dir):
+    command = [sys.executable, "-X", "importtime", "-m", "ppckpt", "ls", run_dir]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "ppckpt.runs.survey" in imported
+    assert not any(name.startswith(("numpy", "ppckpt.config")) for name in imported)
+    assert "step-4" in done.stdout

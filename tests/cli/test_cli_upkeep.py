@@ -1,8 +1,8 @@
 import json
 import subprocess
-import sys
 from pathlib import Path
 
+import forked_python
 import numpy as np
 import pytest
 from cli.command_line import dump, fail_to_move, files_in, listed, run
@@ -10,6 +10,7 @@ from rigs import flip_bit
 from runs.stamped import stamp_of, stamps
 
 import ppckpt
+from ppckpt.runs.journal import LEDGER
 
 SAVING_JOB = Path(__file__).parents[1] / "runs" / "saving_job.py"
 
@@ -100,7 +101,7 @@ def test_rm_deletes_sound_and_damaged_checkpoints_and_never_a_run(run_dir):
     assert files_in(run_dir) == before
     (run_dir / "step-2.manifest.json").write_text("{")
     run("rm", run_dir / "step-4.pdopt", run_dir / "step-2")
-    assert {name.partition(".")[0] for name in files_in(run_dir)} == {
+    assert {name.partition(".")[0] for name in files_in(run_dir).keys() - {LEDGER}} == {
         "checkpoint",
         "step-1",
         "step-3",
@@ -199,8 +200,8 @@ def test_cp_takes_other_programs_runs_and_files(run_dir, tmp_path):
 @pytest.mark.slow
 def test_readers_are_consistent_beside_a_writing_job_and_writers_are_refused(tmp_path):
     source = tmp_path / "run"
-    command = [sys.executable, SAVING_JOB, "save_forever", source]
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as writer:
+    command = [SAVING_JOB, "save_forever", source]
+    with forked_python.Popen(command, stdout=subprocess.PIPE) as writer:
         try:
             writer.stdout.readline()
             for round_ in range(4):

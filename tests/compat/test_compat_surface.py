@@ -16,7 +16,7 @@ PARAMETERS = {
     "paddleocr": {
         "init_model": "config model logger optimizer lr_scheduler",
         "load_dygraph_pretrain": "model logger path load_static_weights",
-        "load_model": "config model optimizer model_type",
+        "load_model": "config model optimizer model_type ema",
         "load_pretrained_params": "model path",
         "save_model": "args kwargs",
     },

@@ -135,6 +135,7 @@ def test_another_projects_tools_program_is_left_alone(tmp_path):
         (["--save-batch-step", "often", "python"], "save_batch_step is 'often'"),
         (["-o", "auto_resum=true", "python"], "auto_resume?"),
         (["-o", "colour=red", "python"], "no key 'colour'"),
+        (["--restarts", "-1", "python"], "whole number"),
     ],
 )
 def test_a_wrong_call_says_what_to_do(words, message):

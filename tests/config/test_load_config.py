@@ -250,3 +250,14 @@ def test_a_mutated_config_loads_or_raises_our_error(tmp_path_factory, edits, ove
     except CheckpointError:
         return
     assert isinstance(Settings.from_config(config), Settings)
+
+
+def test_slips_from_a_chinese_keyboard_and_from_the_suites_are_named(tmp_path, caplog):
+    file = tmp_path / "config.yml"
+    file.write_text("Global: {labels: [a, \uff0c, 'b\uff0cc']}", "utf-8")
+    load_config(file)
+    assert not caplog.text
+    load_config(file, ["Global.labels=[a\uff0cb]"])
+    assert "a full-width comma separates nothing" in caplog.text
+    with pytest.raises(ConfigError, match="Leave -o out"):
+        load_config(file, ["-o", "Global.epoch_num=1"])

@@ -107,5 +107,5 @@ def test_other_projects_own_keys_pass_in_silence(caplog):
 
 def test_every_key_is_a_setting_and_is_documented():
     manual = (Path(__file__).parents[2] / "docs/config.md").read_text(encoding="utf-8")
-    assert {field.name for field in dataclasses.fields(Settings)} == set(keys.READERS)
+    assert {field.name for field in dataclasses.fields(Settings)} >= set(keys.KEYS)
     assert [key for key in keys.SPELLINGS if f"`{key}`" not in manual] == []

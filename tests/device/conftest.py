@@ -1,3 +1,4 @@
+import pytest
 from device import simulated
 
 
@@ -11,3 +12,22 @@ def pytest_collection_modifyitems(config, items):
         ]
         items[:] = [item for item in items if item not in inner]
         config.hook.pytest_deselected(items=inner)
+
+
+@pytest.fixture
+def device(monkeypatch):
+    """The job is on the second device, since a thread that selects none gets the first."""
+    import paddle
+
+    device = simulated.Device()
+    capacity, device.broken_rules = device.capacity_bytes, 0
+    paddle.set_device("sim:1")
+    simulated.require_current_device(monkeypatch)
+    yield device
+    broken_rules = device.broken_rules
+    device.step_is_queued = device.link_bytes_per_second = 0
+    device.capacity_bytes = capacity
+    paddle.disable_static()
+    paddle.set_device("sim:0")
+    paddle.empty([0])
+    assert broken_rules == 0

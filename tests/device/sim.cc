@@ -3,6 +3,7 @@
 #include <chrono>
 #include <condition_variable>
 #include <cstdint>
+#include <cstdio>
 #include <cstdlib>
 #include <cstring>
 #include <deque>
@@ -21,9 +22,23 @@ void sim_free_link(int is_free) { link_is_free = is_free; }  // For this thread'
 double sim_link_bytes_per_second = 0;  // Of copies between host and device. 0 is unlimited.
 long sim_capacity_bytes = 8L << 30;
 std::atomic<long> sim_allocated_bytes{0}, sim_bytes_to_host{0}, sim_bytes_to_device{0};
+std::atomic<long> sim_streams{0};  // How many were ever made.
+std::atomic<long> sim_broken_rules{0};  // Calls that CUDA, or Paddle on CUDA, would have refused.
+std::atomic<long> sim_step_is_queued{0};  // Setting it to 0 ends the step of `sim_queue_step`.
 }
 
 namespace {
+
+// ---- The current device belongs to the thread, and a new thread starts on the first.
+
+constexpr size_t kDevices = 2;
+thread_local int current_device = 0;
+
+void require(bool holds, const char* rule) {
+  if (holds) return;
+  ++sim_broken_rules;
+  fprintf(stderr, "sim: %s\n", rule);
+}
 
 // ---- Memory. It must be readable by the host: Paddle's CPU fallback for `full` writes to it.
 
@@ -49,6 +64,8 @@ std::function<void()> transfer(void* to, const void* from, size_t size, std::ato
 
 class Stream {
  public:
+  int device = -1;  // The null stream belongs to none.
+
   void push(std::function<void()> work) {
     std::lock_guard<std::mutex> lock(mutex_);
     if (!started_) std::thread([this] { run(); }).detach();
@@ -86,7 +103,7 @@ class Stream {
   bool started_ = false;
 };
 
-struct Event { Stream* stream = nullptr; long place = 0; };
+struct Event { int device; Stream* stream = nullptr; long place = 0; };
 
 // Never freed: Paddle uses them while the process exits.
 std::mutex& streams_mutex = *new std::mutex;
@@ -94,29 +111,41 @@ std::vector<Stream*>& streams = *new std::vector<Stream*>;
 Stream& null_stream = *new Stream;
 Stream& of(C_Stream stream) { return stream ? *(Stream*)stream : null_stream; }
 
-void drain_all() {
+void require_own(const C_Device device, C_Stream s) {
+  require(!s || of(s).device == device->id, "a copy on the stream of another device");
+}
+
+void drain(const C_Device device) {
   std::vector<Stream*> all;
   { std::lock_guard<std::mutex> lock(streams_mutex); all = streams; }
-  for (auto* stream : all) stream->drain();
+  for (auto* stream : all)
+    if (stream->device == device->id) stream->drain();
 }
 
 C_Status status(bool ok) { return ok ? C_SUCCESS : C_FAILED; }
 
 void add_streams(C_DeviceInterface* i) {
-  i->create_stream = [](const C_Device, C_Stream* stream) {
+  i->create_stream = [](const C_Device device, C_Stream* stream) {
     std::lock_guard<std::mutex> lock(streams_mutex);
     streams.push_back(new Stream);
+    streams.back()->device = device->id;
+    ++sim_streams;
     *stream = (C_Stream)streams.back();
     return C_SUCCESS;
   };
   i->destroy_stream = [](const C_Device, C_Stream) { return C_SUCCESS; };
   i->query_stream = [](const C_Device, C_Stream s) { return status(of(s).reached(of(s).position())); };
   i->synchronize_stream = [](const C_Device, C_Stream s) { of(s).drain(); return C_SUCCESS; };
-  i->synchronize_device = [](const C_Device) { drain_all(); return C_SUCCESS; };
-  i->create_event = [](const C_Device, C_Event* event) { *event = (C_Event) new Event; return C_SUCCESS; };
+  i->synchronize_device = [](const C_Device device) { drain(device); return C_SUCCESS; };
+  i->create_event = [](const C_Device device, C_Event* event) {
+    *event = (C_Event) new Event{device->id};
+    return C_SUCCESS;
+  };
   i->destroy_event = [](const C_Device, C_Event event) { delete (Event*)event; return C_SUCCESS; };
   i->record_event = [](const C_Device, C_Stream s, C_Event event) {
-    *(Event*)event = {&of(s), of(s).position()};
+    Event& e = *(Event*)event;
+    require(!s || e.device == of(s).device, "an event on the stream of another device");
+    e = {e.device, &of(s), of(s).position()};
     return C_SUCCESS;
   };
   i->query_event = [](const C_Device, C_Event event) {
@@ -136,8 +165,8 @@ void add_streams(C_DeviceInterface* i) {
 
 void add_memory(C_DeviceInterface* i) {
   i->device_memory_allocate = allocate;
-  i->device_memory_deallocate = [](const C_Device, void* address, size_t size) {
-    drain_all();
+  i->device_memory_deallocate = [](const C_Device device, void* address, size_t size) {
+    drain(device);
     free(address);
     sim_allocated_bytes -= size;
     return C_SUCCESS;
@@ -170,7 +199,8 @@ void add_memory(C_DeviceInterface* i) {
     transfer(to, from, size, sim_bytes_to_device)();
     return C_SUCCESS;
   };
-  i->async_memory_copy_d2h = [](const C_Device, C_Stream s, void* to, const void* from, size_t size) {
+  i->async_memory_copy_d2h = [](const C_Device device, C_Stream s, void* to, const void* from, size_t size) {
+    require_own(device, s);
     of(s).push(transfer(to, from, size, sim_bytes_to_host));
     return C_SUCCESS;
   };
@@ -180,10 +210,20 @@ void add_memory(C_DeviceInterface* i) {
   };
 }
 
-thread_local int current_device = 0;
-constexpr size_t kDevices = 2;
-
 }  // namespace
+
+extern "C" int sim_current_device() { return current_device; }
+
+// Occupies a stream as a training step does, for that long or until it is ended.
+extern "C" void sim_queue_step(C_Stream stream, double seconds) {
+  sim_step_is_queued = 1;
+  of(stream).push([seconds] {
+    auto end = std::chrono::steady_clock::now() + std::chrono::duration<double>(seconds);
+    while (sim_step_is_queued && std::chrono::steady_clock::now() < end)
+      std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    sim_step_is_queued = 0;
+  });
+}
 
 extern "C" void InitPlugin(CustomRuntimeParams* params) {
   PADDLE_CUSTOM_RUNTIME_CHECK_VERSION(params);

@@ -3,7 +3,8 @@
 Paddle's CPU wheels load plug-ins for custom devices, and `sim.cc` is one. With CUSTOM_DEVICE_ROOT
 naming its folder, "sim:0" is the default device and "sim:1" exists too. `amp.decorate` and
 `GradScaler` are really on there. Each stream is a thread, and a copy reads its source at the end of
-its time, so a missing wait shows as wrong data.
+its time, so a missing wait shows as wrong data. The current device belongs to the thread, and
+it counts the copies and events that CUDA would refuse for being on another device's stream.
 
 It has no kernels: Paddle runs each operation on the CPU and copies across the link. Dygraph
 training in float32 gives the CPU's losses, there is no float16 matmul, and static programs do not
@@ -35,12 +36,51 @@ def in_use():
     return Path(os.environ.get("CUSTOM_DEVICE_ROOT", "-"), LIBRARY).exists()
 
 
+def _library():
+    return ctypes.CDLL(str(Path(os.environ["CUSTOM_DEVICE_ROOT"], LIBRARY)))
+
+
+def require_current_device(patch):
+    """Make a copy to the host raise unless its source's device is current, as it does on CUDA.
+
+    The plug-in cannot tell, since for a custom device Paddle switches to the source's first.
+    """
+    import paddle
+
+    copy, cpu, library = paddle.Tensor.copy_, paddle.Tensor.cpu, _library()
+
+    def check(source):
+        place = source.place
+        if place.is_custom_place() and place.custom_device_id() != library.sim_current_device():
+            raise RuntimeError("Source place and context place do not match")
+
+    def checked_copy(target, source, *args):
+        if target._is_initialized() and target.place.is_cpu_place():
+            check(source)
+        return copy(target, source, *args)
+
+    def checked_cpu(source):
+        check(source)
+        return cpu(source)
+
+    patch.setattr(paddle.Tensor, "copy_", checked_copy)
+    patch.setattr(paddle.Tensor, "cpu", checked_cpu)
+
+
 class Device:
     """The plug-in's counters and settings, as attributes.
 
     `bytes_to_host`, `bytes_to_device` and `allocated_bytes` count. Allocations past
     `capacity_bytes` fail. `link_bytes_per_second` slows copies to and from the host, unless 0.
+    `streams` counts those made, and `broken_rules` the calls that would have failed on CUDA.
     """
+
+    def queue_step(self, seconds):
+        """Occupy the current stream for that long, or until `step_is_queued` is set to 0."""
+        import paddle
+
+        stream = paddle.device.current_stream().stream_base.raw_stream
+        _library().sim_queue_step(ctypes.c_void_p(stream), ctypes.c_double(seconds))
 
     def __getattr__(self, name):
         return self._variable(name).value
@@ -50,9 +90,8 @@ class Device:
 
     @staticmethod
     def _variable(name):
-        library = ctypes.CDLL(str(Path(os.environ["CUSTOM_DEVICE_ROOT"], LIBRARY)))
         kind = ctypes.c_double if name == "link_bytes_per_second" else ctypes.c_long
-        return kind.in_dll(library, f"sim_{name}")
+        return kind.in_dll(_library(), f"sim_{name}")
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ import pytest
 from device import simulated
 from paddle import nn
 from rigs import Net, Rig, assert_same
+from training.test_loop import train_last_rows
 
 import ppckpt
 from ppckpt import Checkpointer, init_model, save_model
@@ -20,19 +21,11 @@ from ppckpt.compat import paddleclas
 @pytest.mark.slow
 @pytest.mark.skipif(simulated.in_use(), reason="This process is on the device already")
 def test_all_of_these_pass_in_a_process_on_the_device(device_env):
-    command = [sys.executable, "-m", "pytest", "-q", "-o", "addopts=", __file__]
+    command = [sys.executable, "-m", "pytest", "-q", "-o", "addopts=", os.path.dirname(__file__)]
     environment = os.environ | device_env | {"PYTEST_ADDOPTS": ""}
+    environment["FLAGS_gpu_allocator_retry_time"] = "100"  # In ms. By default it is ten seconds.
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0 and " passed" in done.stdout, done.stdout[-6000:]
-
-
-@pytest.fixture
-def device():
-    device = simulated.Device()
-    capacity = device.capacity_bytes
-    yield device
-    device.link_bytes_per_second, device.capacity_bytes = 0, capacity
-    paddle.set_device("sim:0")
 
 
 def real(model):
@@ -83,7 +76,7 @@ def test_an_amp_job_resumes_into_its_real_parameters(tmp_path, device, save_dtyp
     assert_same(real(second[0]), real(first[0]))
     assert ("head.weight", "master") in slots(*first)
     assert_same(slots(*second), slots(*first))
-    assert "sim" in str(second[0].head.weight.place)
+    assert "sim:1" in str(second[0].head.weight.place)
 
 
 LOADS = {
@@ -142,6 +135,7 @@ def test_the_device_in_use_gets_the_generator_of_the_one_that_was(tmp_path, devi
         place = paddle.CustomPlace("sim", number)
         return paddle.base.core.default_custom_device_generator(place)
 
+    paddle.set_device("sim:0")
     generator(0).manual_seed(111)
     generator(1).manual_seed(222)
     save_model(nn.Linear(1, 1), None, tmp_path)
@@ -237,3 +231,10 @@ def test_a_program_on_the_device_is_saved_and_restored(tmp_path, device, snapsho
     Checkpointer(tmp_path, first[0], snapshot=snapshot).save_async(step=1).result()
     init_model({"checkpoints": tmp_path}, second[0])
     assert np.array_equal(np.array(second[1]), first[2]) and second[1]._place().is_custom_place()
+
+
+@pytest.mark.parametrize("kill_at", [2, 4])
+def test_a_loop_finds_the_pending_gradients_of_a_large_weight(tmp_path, device, kill_at):
+    whole = train_last_rows(tmp_path / "whole")
+    train_last_rows(tmp_path / "run", kill_at=kill_at)
+    assert np.array_equal(train_last_rows(tmp_path / "run"), whole)

@@ -292,3 +292,23 @@ def test_the_three_usual_files_are_enough_to_resume(tmp_path):
     second = Rig(rate=paddle.optimizer.lr.StepDecay(0.1, 1))
     assert init_model({"checkpoints": tmp_path}, *second.parts)["start_epoch"] == 2
     assert_same(second.train(1).weights(), first.train(1).weights())
+
+
+def test_resuming_the_twin_models_checkpoint_gives_a_warning(tmp_path, caplog):
+    config = {"save_model_dir": str(tmp_path), "auto_resume": True}
+    first, second, rebuilt = (paddle.nn.Linear(2, 2) for _ in range(3))
+    save_model(first, None, tmp_path, prefix="first", epoch=1)
+    save_model(second, None, tmp_path, prefix="second", epoch=1)
+    init_model(config, second)
+    init_model(config, rebuilt)
+    assert "another model" not in caplog.text
+    init_model(config, first)
+    assert "second, the newest, seems to be another model's checkpoint, and" in caplog.text
+    assert "first to be this one's" in caplog.text
+
+
+def test_fine_tuning_into_the_old_run_is_told_to_name_another_directory(tmp_path):
+    saved = save_model(paddle.nn.Linear(2, 2), None, tmp_path)
+    config = {"save_model_dir": str(tmp_path), "auto_resume": True, "pretrained_model": saved.path}
+    with pytest.raises(MismatchError, match="holds a run.* name another Global.save_model_dir"):
+        init_model(config, paddle.nn.Linear(2, 3))

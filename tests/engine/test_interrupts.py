@@ -3,12 +3,12 @@
 import contextlib
 import itertools
 import signal
-import subprocess
 import sys
 import textwrap
 import threading
 from pathlib import Path
 
+import forked_python
 import pytest
 from runs.stamped import Stamped, stamps
 
@@ -174,8 +174,8 @@ checkpointer = job.checkpointer("run", check_finite=True)
 
 def run_script(directory, ending, signals=0):
     script = SCRIPT.format(tests=str(Path(__file__).parents[1]), signals=signals)
-    command = [sys.executable, "-c", script + textwrap.dedent(ending)]
-    return subprocess.run(command, cwd=directory, capture_output=True, text=True, timeout=200)
+    command = ["-c", script + textwrap.dedent(ending)]
+    return forked_python.run(command, cwd=directory, capture_output=True, text=True, timeout=200)
 
 
 @pytest.mark.slow
@@ -189,7 +189,7 @@ def test_a_pending_save_lands_though_handlers_exit_while_it_is_awaited(tmp_path)
 @pytest.mark.slow
 def test_the_directory_stays_locked_until_an_interrupted_exits_save_has_landed(tmp_path):
     ending = """
-    from ppckpt.runs.ownership import _held
+    from ppckpt.runs.lock import _held
     saving = job.save(checkpointer, 1, background=True)
     saving.add_done_callback(lambda _: print("locks:", len(_held)))
     """

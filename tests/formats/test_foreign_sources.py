@@ -228,13 +228,13 @@ def typed_safetensors(code):
         ("legacy format of PyTorch", pickle.dumps(0x1950A86A20F9469CFC6C, 2)),
         ("GGUF", b"GGUF\3\0\0\0"),
         ("ONNX", b"\x08\x08\x12\x07pytorch"),
-        ("F8_E8M0", typed_safetensors("F8_E8M0")),
+        ("F6_E2M3", typed_safetensors("F6_E2M3")),
         ("array of objects", pickle.dumps({"w": np.array([None])})),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_sound_file_that_we_do_not_read_is_never_called_damaged(tmp_path, name, said, content):
-    if name == "model.pdiparams" and said in ("F8_E8M0", "array of objects"):
+    if name == "model.pdiparams" and said in ("F6_E2M3", "array of objects"):
         name = "model.bin"
     (tmp_path / name).write_bytes(content)
     with pytest.raises(CorruptCheckpointError, match=f"{name} is unsupported: .*{said}") as caught:

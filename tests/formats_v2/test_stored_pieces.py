@@ -40,7 +40,7 @@ def _shift_a_range(fields):
         (lambda fields: fields["sharded"][0]["ranks"].pop(), "damaged"),
         (lambda fields: fields["sharded"][0].update(split=99), "damaged"),
         (lambda fields: fields["splits"][0][0][0].append(0), "other axes"),
-        (lambda fields: fields.update(version=3), "reads up to 2. Upgrade"),
+        (lambda fields: fields.update(version=4), "reads up to 3. Upgrade"),
     ],
 )
 def test_a_manifest_whose_pieces_do_not_fit_is_refused(tmp_path, change, message):

@@ -6,6 +6,8 @@ import numpy as np
 import paddle
 from paddle import nn
 
+SEPARATE = {"q_proj": 8, "k_proj": 4, "v_proj": 4}
+
 
 class Net(nn.Layer):
     def __init__(self, classes=3):
@@ -17,6 +19,57 @@ class Net(nn.Layer):
 
     def forward(self, x):
         return self.head(self.square(self.norm(self.conv(x)).mean([2, 3])))
+
+
+class Matmul(nn.Layer):
+    """A linear layer that is not derived from Paddle's."""
+
+    def __init__(self, inputs, outputs):
+        super().__init__()
+        self.weight = self.create_parameter([inputs, outputs])
+
+    def forward(self, x):
+        return x @ self.weight
+
+
+class Attention(nn.Layer):
+    """The projections of four query heads and two key heads, apart or fused under a name."""
+
+    def __init__(self, fused=None, groups=1):
+        super().__init__()
+        self.fused, self.groups = fused, groups
+        for name, width in {fused: 16}.items() if fused else SEPARATE.items():
+            self.add_sublayer(name, nn.Linear(8, width))
+        self.out = nn.Linear(16, 2)
+        randomized(self)
+
+    def forward(self, x):
+        if self.fused:
+            by_group = getattr(self, self.fused)(x).reshape([len(x), self.groups, -1])
+            widths = [width // self.groups for width in SEPARATE.values()]
+            parts = [part.flatten(1) for part in paddle.split(by_group, widths, 2)]
+        else:
+            parts = [getattr(self, name)(x) for name in SEPARATE]
+        return self.out(paddle.concat(parts, 1)) / 100
+
+
+class LoraLinear(nn.Linear):
+    """With the attributes of PaddleNLP's LoRALinear."""
+
+    def __init__(self, linear, rank=2, alpha=3):
+        super().__init__(*linear.weight.shape)
+        self.weight, self.bias = linear.weight, linear.bias
+        self.lora_A = self.create_parameter([linear.weight.shape[0], rank])
+        self.lora_B = self.create_parameter([rank, linear.weight.shape[1]])
+        self.scaling, self.merged = alpha / rank, False
+
+    def forward(self, x):
+        update = 0 if self.merged else x @ self.lora_A @ self.lora_B * self.scaling
+        return super().forward(x) + update
+
+
+def random_array(*shape):
+    return np.random.default_rng(shape).standard_normal(shape, "float32")
 
 
 def holding(**layers):

@@ -17,7 +17,7 @@ import traceback
 from importlib.metadata import version
 from pathlib import Path
 
-from ranks_launcher import GLOO, private_network
+from ranks_launcher import GLOO, acknowledge_at_once, private_network
 
 DIED = "this rank died"
 
@@ -67,9 +67,7 @@ def _serve():
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     if sys.argv[1:] == ["private"]:
-        # Delayed acknowledgements would cost each request to Paddle's store 40 ms.
-        route = "ip route replace table local local 127.0.0.1 dev lo quickack 1"
-        subprocess.run(route.split(), check=False)
+        acknowledge_at_once()
     prepare_for_fleet()
     shims = importlib.import_module("ranks.cpu_shims")
     for name in ("api", "load.start", "save.capture", "save.snapshot"):  # Once, for all ranks.

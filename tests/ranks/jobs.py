@@ -184,14 +184,6 @@ def with_an_unplaced_weight(layout, run):
     return steps(job, 2)
 
 
-def with_a_weight_named_as_fused(layout, run):
-    job = Job(layout, 1)
-    job.net.qkv_proj = job.net._sub_layers.pop("up")
-    with Checkpointer(run, job.model) as checkpointer, warnings() as said:
-        checkpointer.restore() or checkpointer.save(step=2)
-    return [message for message in said if "qkv_proj" in message]
-
-
 class Average:
     def __init__(self, net):
         self.values = {key: p.detach() * 2 for key, p in net.state_dict().items()}

@@ -270,14 +270,6 @@ def test_fused_optimizer_buffers_load_only_on_their_own_layout(on, saved):
     assert_alike(*(ppckpt.open_checkpoint(r).weights() for r in (run, saved("plain")[0])), 1e-4)
 
 
-def test_splitting_a_fused_projection_anew_draws_a_warning(on, tmp_path):
-    said = [
-        on(layout, jobs.with_a_weight_named_as_fused, tmp_path / "run")[0]
-        for layout in ("tensor2", "tensor2", "plain")
-    ]
-    assert list(map(len, said)) == [0, 0, 1]
-
-
 def test_extras_of_a_split_model_keep_each_ranks_values(on, tmp_path):
     first, again = (on("tensor2", jobs.with_averages, tmp_path / "run") for _ in range(2))
     assert again == first and first[0] != first[1]

@@ -1,8 +1,8 @@
 import os
 import pickle
 import subprocess
-import sys
 
+import forked_python
 import numpy as np
 import pytest
 import sharded_job
@@ -17,7 +17,7 @@ pytestmark = pytest.mark.slow
 def run(ranks, directory, *scenarios, succeeds=True, **variables):
     logs, command = directory / "logs", [sharded_job.__file__, directory, *scenarios]
     if ranks == 1:
-        return subprocess.run([sys.executable, *command], check=True)
+        return forked_python.run(command, check=True)
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     launcher = launch(command, ranks, logs, env=os.environ | variables, **quiet)
     try:

@@ -8,9 +8,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ppckpt import ConfigError, SaveError, Shard, tensors
+from ppckpt import ConfigError, SaveError, Shard
 from ppckpt.formats.manifest import Manifest, dump_manifest, parse_manifest
 from ppckpt.storage.memory import MemoryFile
+from ppckpt.tensors import lazy as tensors
 from ppckpt.tensors import regions as regions_module
 from ppckpt.tensors.pieces import Piece, assemble, check_shard
 from ppckpt.tensors.regions import Region, parts_to_write

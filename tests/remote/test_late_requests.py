@@ -138,7 +138,7 @@ def test_the_late_journal_of_a_failed_save_deletes_nothing(
             network.mend()
     network.mend()
     if restarted:  # A new process knows nothing of the old one's requests.
-        monkeypatch.setattr("ppckpt.storage.remote._storages", {})
+        monkeypatch.setattr("ppckpt.storage.remote.urls._storages", {})
     if lands == "before the next save":
         network.land()
     with job.checkpointer(s3) as checkpointer:
@@ -146,7 +146,7 @@ def test_the_late_journal_of_a_failed_save_deletes_nothing(
     saved = stamps(s3)
     assert saved in ({"step-1": 1, "latest": 3}, {"step-2": 2, "latest": 3})
     network.land()
-    assert s3_server.keys(f"{key_of(s3)}/.") == []
+    assert s3_server.keys(f"{key_of(s3)}/.ppckpt/") == []
     assert stamps(s3) == saved
 
 
@@ -186,7 +186,7 @@ def test_a_dead_writers_late_placeholder_does_not_empty_the_weights(
         with pytest.raises(ppckpt.SaveError):
             job.save(checkpointer, 2, "latest")
     network.mend()
-    monkeypatch.setattr("ppckpt.storage.remote._storages", {})
+    monkeypatch.setattr("ppckpt.storage.remote.urls._storages", {})
     with job.checkpointer(s3) as checkpointer:
         job.save(checkpointer, 3)
     network.land()

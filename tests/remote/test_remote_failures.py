@@ -6,6 +6,7 @@ import sys
 import threading
 from pathlib import Path
 
+import forked_python
 import pytest
 from cli.command_line import run
 from remote.flaky_proxy import FAULTS, refusal
@@ -15,7 +16,7 @@ from runs.stamped import Stamped, assert_plain_readers_see_one_save, stamp_of, s
 import ppckpt
 from ppckpt.storage.remote import lease as remote_lease
 
-SAVING_JOB = [sys.executable, Path(__file__).parents[1] / "runs" / "saving_job.py"]
+SAVING_JOB = [Path(__file__).parents[1] / "runs" / "saving_job.py"]
 WIDE = 1200  # Each member then takes a multipart upload.
 
 
@@ -95,7 +96,7 @@ def test_a_writer_killed_in_mid_save_loses_nothing(s3, s3_server, proxy, job):
     """The first victim finishes a save. Each of the others dies later in its own first one."""
     prefix, pipes = f"{key_of(s3)}/", {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     command = [*SAVING_JOB, "fork_a_saver_per_line", s3]
-    with subprocess.Popen(command, text=True, bufsize=1, **pipes) as parent:
+    with forked_python.Popen(command, text=True, bufsize=1, **pipes) as parent:
         newest, known = 0, threading.Event()
         for survived in (70, 15, 35, 50):
             changes, victim = itertools.count(), None
@@ -181,7 +182,7 @@ def test_a_pending_save_finishes_at_exit_and_frees_the_run(s3, s3_server):
     # Python has stopped its thread pools by then, and a client may need one for a host name.
     env = {**os.environ, **environment(f"http://localhost:{s3_server.port}")}
     command = [*SAVING_JOB, "exit_with_a_save_pending", s3]
-    done = subprocess.run(command, env=env, capture_output=True, text=True, check=True)
+    done = forked_python.run(command, env=env, capture_output=True, text=True, check=True)
     assert "Traceback" not in done.stderr
     assert stamp_of(ppckpt.open_checkpoint(s3)) == 7
     assert s3_server.keys(f"{key_of(s3)}/.ppckpt/") == []
@@ -189,7 +190,7 @@ def test_a_pending_save_finishes_at_exit_and_frees_the_run(s3, s3_server):
 
 def test_a_live_job_keeps_others_out_and_its_orphaned_worker_does_not(s3, job, monkeypatch):
     command = [*SAVING_JOB, "hold_with_a_worker", s3]
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as holder:
+    with forked_python.Popen(command, stdout=subprocess.PIPE) as holder:
         worker = int(holder.stdout.readline())
         try:
             with pytest.raises(ppckpt.SaveError, match=f"Another job .*process {holder.pid}"):

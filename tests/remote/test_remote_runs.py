@@ -5,8 +5,10 @@ import numpy as np
 import pytest
 from cli.command_line import listed, run
 from ranks_launcher import launch
+from remote.conftest import left_in_work_folder
 from remote.s3_server import key_of
 from rigs import MODES, Rig, assert_same
+from runs import test_trainer_mirror as trainer_mirror
 from runs.stamped import stamp_of, stamps
 from training import trainer_runs
 
@@ -35,7 +37,7 @@ def test_retention_and_the_record_hold(url, job):
     assert stamps(url) == {"step-2": 2, "step-4": 4}
     folder = locate(url)
     assert (folder / "checkpoint").read_small().split()[-1] == b"model_checkpoint_path:step-4"
-    assert not (folder / ".ppckpt").list_dir()
+    assert not left_in_work_folder(url)
     assert pickle.loads((folder / "step-4.pdparams").read_small())["weight"][0, 0] == 4
 
 
@@ -77,6 +79,27 @@ def test_every_command_works_there(url, job, tmp_path):
     run("cp", url, tmp_path / "back")
     assert stamps(tmp_path / "back") == {"step-2": 2, "step-3": 3}
     assert "step-2" in run("inspect", f"{url}/step-22", status=2).err
+
+
+def test_a_job_goes_on_from_its_mirror_on_a_fresh_machine(url, job, tmp_path):
+    with job.checkpointer(tmp_path / "lost", mirror=url) as checkpointer:
+        job.save(checkpointer, 1, "latest")
+    job.stamp(0)
+    with job.checkpointer(tmp_path / "fresh", mirror=url) as checkpointer:
+        assert checkpointer.restore().step == job.held() == 1
+        job.save(checkpointer, 2, "latest")
+    assert stamps(url) == {"latest": 2}
+
+
+def test_a_trainers_folders_go_through_the_mirror_too(url, tmp_path):
+    with trainer_mirror.job(tmp_path / "lost", url) as (trainer, mirror):
+        mirror.timeout = 60
+        for step in (1, 2):
+            trainer_mirror.save(trainer, step, value=step)
+            trainer_mirror.catch_up(mirror)
+    assert [name for name in locate(url).list_dir() if name != ".ppckpt"] == ["checkpoint-2"]
+    with trainer_mirror.job(tmp_path / "fresh", url) as (trainer, mirror):
+        assert trainer_mirror.resume(trainer, mirror) == (2, 2)
 
 
 def test_a_run_can_be_a_whole_bucket(s3, s3_server, proxy, job):

@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+import threading
 import tracemalloc
 
 import pytest
@@ -94,6 +95,21 @@ def test_a_listing_has_every_page_and_is_never_stale(s3, s3_server, proxy):
         s3_server.put(f"{key_of(s3)}/{name}", b"")
     assert locate(s3).list_dir().keys() == names
     assert sum("continuation-token" in request.path for request in proxy.requests) == 3
+
+
+def test_many_files_are_deleted_several_at_a_time(s3, s3_server, proxy, monkeypatch):
+    monkeypatch.setattr("ppckpt.storage.remote.base.DELETES_AT_ONCE", 3)
+    for number in range(6):
+        s3_server.put(f"{key_of(s3)}/rank{number}", b"")
+    together = threading.Barrier(3, timeout=60)
+
+    def wait_for_two_more(request):
+        if request.method == "DELETE" and "/rank" in request.path:
+            together.wait()
+
+    proxy.fault = wait_for_two_more
+    locate(s3).storage.remove_tree(s3)
+    assert s3_server.keys(key_of(s3)) == []
 
 
 def test_a_copy_stays_on_the_server(s3, proxy):

@@ -1,13 +1,15 @@
 """Stores that differ from Amazon's, gateways that are no store at all, and settings."""
 
 import itertools
+import re
+import socket
 import ssl
 import threading
 
 import fsspec.config
 import pytest
 from remote import stores
-from remote.flaky_proxy import Answer, FlakyProxy
+from remote.flaky_proxy import Answer, FlakyProxy, refusal
 from remote.s3_server import KEY, SECRET, environment, key_of
 from runs.stamped import Stamped, stamps
 from werkzeug.serving import make_ssl_devcert
@@ -64,7 +66,9 @@ def test_large_files_move_on_a_store_that_copies_no_parts(s3, s3_server, proxy, 
         job.save(checkpointer, 1)
     assert (proxy.bytes_downloaded < 1 << 20) == (store is stores.no_part_copies)
     assert stamps(s3) == {"step-1": 1}
-    assert s3_server.unfinished_uploads(key_of(s3)) == s3_server.keys(f"{key_of(s3)}/.") == []
+    assert (
+        s3_server.unfinished_uploads(key_of(s3)) == s3_server.keys(f"{key_of(s3)}/.ppckpt/") == []
+    )
 
 
 def test_uploads_over_https_carry_only_the_checksum_that_all_stores_take(
@@ -83,6 +87,89 @@ def test_uploads_over_https_carry_only_the_checksum_that_all_stores_take(
         with job.checkpointer(s3) as checkpointer:
             job.save(checkpointer, 1)
         assert stamps(s3) == {"step-1": 1}
+
+
+def test_a_listing_without_a_continuation_token_goes_on_by_marker(
+    s3_with_markers, s3_server, proxy
+):
+    names = {f"{n:02} 模型" for n in range(14)}
+    for name in names:
+        s3_server.put(f"{key_of(s3_with_markers)}/{name}{'/x' * (name < '07')}", b"")
+    listing = locate(s3_with_markers).list_dir()
+    assert {name: entry.is_dir for name, entry in listing.items()} == {n: n < "07" for n in names}
+    assert any("marker=" in request.path for request in proxy.requests)
+
+
+def test_credentials_for_the_runs_folder_alone_are_enough(s3, proxy, job):
+    url = f"{s3}/team/run"
+    proxy.fault = lambda request: stores.only_inside(key_of(url))(proxy, request)
+    config = {"save_model_dir": url, "auto_resume": True}
+    assert ppckpt.init_model(config, job.model) == {}
+    with job.checkpointer(url) as checkpointer:
+        job.save(checkpointer, 3, "latest")
+        assert checkpointer.restore(url).step == 3
+    assert ppckpt.open_checkpoint(url).step == ppckpt.open_checkpoint(f"{url}/latest").step == 3
+    for elsewhere in (f"{url}-other", f"{url}.other"):
+        with pytest.raises(ppckpt.CheckpointError, match="bucket's policy"):
+            job.checkpointer(elsewhere).restore()
+        with pytest.raises(ppckpt.CheckpointError, match="bucket's policy"):
+            ppckpt.open_checkpoint(f"{elsewhere}/latest.pdparams")
+
+
+def test_a_file_of_the_run_that_is_denied_is_not_taken_for_missing(s3, proxy, job):
+    with job.checkpointer(s3) as checkpointer:
+        job.save(checkpointer, 1)
+        job.save(checkpointer, 2)
+    denied = refusal(403, "AccessDenied")
+    proxy.fault = lambda request: denied if request.path.endswith("/step-2.pdopt") else None
+    with pytest.raises(ppckpt.CheckpointError, match="bucket's policy"):
+        job.checkpointer(s3).restore()
+
+
+@pytest.mark.parametrize(
+    ("store", "setting"),
+    [
+        (
+            stores.needs_the_sources_key,
+            {"SSECustomerAlgorithm": "AES256", "SSECustomerKey": "k" * 32},
+        ),
+        (stores.needs_each_parts_checksum, {"ChecksumAlgorithm": "SHA256"}),
+    ],
+)
+def test_a_setting_reaches_copies_and_parts(s3, proxy, store, setting):
+    fsspec.config.conf["s3"] = {"s3_additional_kwargs": setting}
+    proxy.fault = lambda request: store(proxy, request)
+    source, target, data = locate(s3) / "x", locate(s3) / "y", bytes(6 << 20)
+    source.storage.write(source.path, lambda output: output.write(data))
+    source.storage.move(source.path, target.path)
+    source.storage.replace(source.path, b"small")
+    assert (source.read_small(), target.read_small()) == (b"small", data)
+
+
+@pytest.mark.parametrize(
+    "code", ["SecondLevelDomainForbidden", "PathStyleDomainForbidden", "VirtualHostDomainRequired"]
+)
+def test_a_store_that_needs_the_bucket_in_the_host_name_names_the_setting(
+    s3, proxy, job, monkeypatch, code
+):
+    def store(request):
+        if not request.headers["Host"].startswith("runs."):
+            return refusal(403, code)
+        path = f"/runs{request.path}".replace("/runs/?", "/runs?")
+        return proxy.forward(request.altered(path, Host=f"127.0.0.1:{proxy.upstream}"))
+
+    proxy.fault, resolve = store, socket.getaddrinfo
+    monkeypatch.setattr(socket, "getaddrinfo", lambda host, *a, **k: resolve("127.0.0.1", *a, **k))
+    monkeypatch.setenv("no_proxy", "*")
+    monkeypatch.setenv("AWS_ENDPOINT_URL_S3", proxy.endpoint.replace("127.0.0.1", "localhost"))
+    for use in (job.checkpointer(s3).restore, lambda: job.save(job.checkpointer(s3), 1)):
+        with pytest.raises(ppckpt.CheckpointError, match="FSSPEC_S3_CONFIG_KWARGS") as raised:
+            use()
+    setting = re.search(r"\{.*\}", str(raised.value))[0]
+    fsspec.config.set_conf_env(fsspec.config.conf, {"FSSPEC_S3_CONFIG_KWARGS": setting})
+    file = locate(s3) / "x"
+    file.storage.replace(file.path, b"1")
+    assert (file.read_small(), list(file.parent.list_dir())) == (b"1", ["x"])
 
 
 FILE_HEADERS = {"ETag": '"1"', "Last-Modified": "Mon, 01 Jan 2024 00:00:00 GMT"}
@@ -178,6 +265,24 @@ def test_a_profile_gives_the_credentials(s3, job, monkeypatch, tmp_path):
     assert len(ppckpt.list_checkpoints(s3)) == 1
 
 
+@pytest.mark.parametrize("source", ["profile", "keys"])
+def test_s3fss_session_gives_the_credentials(s3, proxy, job, monkeypatch, tmp_path, source):
+    from aiobotocore.session import AioSession
+
+    file = tmp_path / "credentials"
+    file.write_text(f"[lab]\naws_access_key_id={KEY}\naws_secret_access_key={SECRET}\n")
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "not-the-sessions")
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(file))
+    session = AioSession(profile="lab" if source == "profile" else None)
+    session.set_config_variable("region", "eu-west-1")
+    if source == "keys":
+        session.set_credentials(KEY, SECRET)
+    fsspec.config.conf["s3"] = {"session": session}
+    assert_a_run_works(s3, job)
+    signed_by = {request.headers["Authorization"].split("/s3/")[0] for request in proxy.requests}
+    assert all(f"={KEY}/" in scope and scope.endswith("/eu-west-1") for scope in signed_by)
+
+
 def test_a_backend_with_real_folders_works(tmp_path, job):
     assert_a_run_works(f"local://{tmp_path}/run", job)
     assert stamps(tmp_path / "run") == {"step-2": 2, "latest": 3}
@@ -185,7 +290,7 @@ def test_a_backend_with_real_folders_works(tmp_path, job):
 
 
 def test_a_backend_with_buckets_works_through_fsspecs_plain_methods(s3, job, monkeypatch):
-    monkeypatch.setattr("ppckpt.storage.remote._S3_SCHEMES", ())
+    monkeypatch.setattr("ppckpt.storage.remote.urls._S3_SCHEMES", ())
     with job.checkpointer(s3, keep=ppckpt.Keep(last=1)) as checkpointer:
         for step in (1, 2):
             job.save(checkpointer, step, "latest")

@@ -5,6 +5,7 @@ Each writer trains one small job for three epochs of two steps. The `like_` ones
 
 import importlib.abc
 import importlib.machinery
+import importlib.util
 import json
 import pickle
 import sys
@@ -244,7 +245,88 @@ def formers(job, folder):
     )
 
 
-class _Unneeded(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+def speech(job, folder):
+    updater = _module("paddlespeech", "t2s.training.updaters.standard_updater").StandardUpdater
+    updater = updater(job.model, job.optimizer, [None] * (STEPS // EPOCHS))
+    for epoch in job.epochs():
+        updater.state.epoch, updater.state.iteration = epoch, 2 * epoch
+    folder.mkdir()
+    updater.save(folder / f"snapshot_iter_{STEPS}.pdz")
+
+
+def like_speech(job, folder):
+    list(job.epochs())
+    parts = {"main_params": job.model.state_dict(), "main_optimizer": job.optimizer.state_dict()}
+    save(folder, {f"snapshot_iter_{STEPS}.pdz": {"epoch": EPOCHS, "iteration": STEPS, **parts}})
+
+
+def gan(job, folder):
+    model = types.SimpleNamespace(
+        nets={"netG": job.model, "netD": job.ema}, optimizers={"optimG": job.optimizer}
+    )
+    trainer = types.SimpleNamespace(
+        local_rank=0, by_epoch=True, iters_per_epoch=2, weight_interval=2, model=model
+    )
+    trainer.output_dir, save = str(folder), _module("ppgan", "engine.trainer").Trainer.save
+    for epoch in job.epochs():
+        save(trainer, 2 * epoch, "weight", keep=-1)
+        save(trainer, 2 * epoch)
+
+
+def like_gan(job, folder):
+    """It pickles bare arrays, without the variables' names, and calls the step `epoch`."""
+
+    def bare(owner):
+        items = owner.state_dict().items()
+        return {key: v.numpy() if isinstance(v, paddle.Tensor) else v for key, v in items}
+
+    list(job.epochs())
+    folder.mkdir()
+    nets = {"netG": bare(job.model), "netD": bare(job.ema)}
+    whole = {**nets, "epoch": STEPS, "optimG": bare(job.optimizer)}
+    for name, value in (("weight", nets), ("checkpoint", whole)):
+        (folder / f"epoch_{EPOCHS}_{name}.pdparams").write_bytes(pickle.dumps(value, 2))
+
+
+def paddlex2(job, folder):
+    model = _module("paddlex", "cv.models.base").BaseModel("classifier")
+    sys.modules["paddlex"].__version__ = "2.1.0"
+    model.net, model.optimizer, model.init_params = job.model, job.optimizer, {"size": (2, 2)}
+    for epoch in job.epochs():
+        model.completed_epochs, model.eval_metrics = epoch, {"acc1": np.float32(0.5)}
+        model.save_model(str(folder / f"epoch_{epoch}"))
+    model.save_model(str(folder / "best_model"))
+
+
+def like_paddlex2(job, folder):
+    list(job.epochs())
+    save(folder / "best_model", both(job, "model"))
+    (folder / "best_model" / "model.yml").write_text(
+        "_Attributes: {eval_metrics: {acc1: 0.5}}\n"
+        f"_init_params: {{size: !!python/tuple [2, 2]}}\ncompleted_epochs: {EPOCHS}\n"
+    )
+
+
+def _module(project, name):
+    """One real module of a project whose other modules need much that no save calls."""
+    path = Path(importlib.util.find_spec(project).origin).parent
+    real = {f"{project}.{name}", "ppgan.utils.filesystem", "paddlespeech.t2s.training.updater"}
+
+    class OnlyTheReal(Unneeded):
+        def find_spec(self, name, _, target=None):
+            if name in real:
+                file = path.joinpath(*name.split(".")[1:]).with_suffix(".py")
+                return importlib.util.spec_from_file_location(name, file)
+            is_left_out = name.partition(".")[0] in (project, "paddleslim", "timer")
+            return (
+                importlib.machinery.ModuleSpec(name, self, is_package=True) if is_left_out else None
+            )
+
+    sys.meta_path.insert(0, OnlyTheReal())
+    return importlib.import_module(f"{project}.{name}")
+
+
+class Unneeded(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     """Stands in for the packages that the projects import and that no save calls."""
 
     def find_spec(self, name, path, target=None):
@@ -253,7 +335,7 @@ class _Unneeded(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         return None
 
     def create_module(self, spec):
-        return mock.MagicMock(__name__=spec.name, __path__=[], __version__="9", Dataset=_Unneeded)
+        return mock.MagicMock(__name__=spec.name, __path__=[], __version__="9", Dataset=Unneeded)
 
     def exec_module(self, module):
         pass
@@ -264,13 +346,13 @@ UNNEEDED = {
     *("omegaconf", "pkg_resources", "pycocotools", "pydantic", "pyevtk", "scipy", "sentencepiece"),
     *("seqeval", "sklearn", "skopt", "sympy"),
 }
-REAL = {detection: Net, segmentation: Segmenter, science: Net, nlp: Regressor, formers: Regressor}
+NETS = {segmentation: Segmenter, nlp: Regressor, formers: Regressor}
 
 if __name__ == "__main__":
     writer, folder = globals()[sys.argv[1]], Path(sys.argv[2])
     if writer is nlp:  # It wants an older one than PaddleFormers does.
         UNNEEDED.add("huggingface_hub")
-    sys.meta_path.insert(0, _Unneeded())
-    job = Job(REAL[writer])
+    sys.meta_path.insert(0, Unneeded())
+    job = Job(NETS.get(writer, Net))
     writer(job, folder / "run")
     (folder / "state").write_bytes(pickle.dumps(job.state()))

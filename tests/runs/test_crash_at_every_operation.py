@@ -10,8 +10,8 @@ from stamped import Stamped, assert_plain_readers_see_one_save, stamp_of, stamps
 
 import ppckpt
 from ppckpt import Keep, SaveError
+from ppckpt.projects.project import Project as Layout
 from ppckpt.runs.commit import recover
-from ppckpt.runs.layouts import Layout
 
 IN_FOLDERS = Layout().in_folders()
 OLD = {"latest": 1, "step-1": 1}

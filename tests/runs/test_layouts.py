@@ -4,21 +4,19 @@ import json
 import os
 import pickle
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
 import paddle
 import projects
 import pytest
-from ranks_launcher import private_network
+from project_runs import write_run, writers
 from stamped import Stamped, stamp_of
 
 import ppckpt
 from ppckpt import CheckpointError, CheckpointNotFoundError, ConfigError, Keep
 from ppckpt.cli import main
-from ppckpt.runs import layouts
+from ppckpt.projects import known
 
 # The newest checkpoint, its epoch and step, how many the run has, and their extras.
 DETECTION = ("yolo/model_final", 3, 6, 3, {"ema"})
@@ -39,31 +37,10 @@ EXPECTED = {
 }
 
 
-@pytest.fixture(
-    scope="module",
-    params=[
-        name
-        if "like" in name
-        else pytest.param(name, id=f"own_code_{name}", marks=pytest.mark.slow)
-        for name in EXPECTED
-    ],
-)
+@pytest.fixture(scope="module", params=writers(*EXPECTED))
 def written(request, tmp_path_factory):
     """A project's run, the state of its job at the end, and what is expected of it."""
-    folder = tmp_path_factory.mktemp("project")
-    if "like" in request.param:
-        job = projects.Job()
-        getattr(projects, request.param)(job, folder / "run")
-        return folder / "run", job.state(), EXPECTED[request.param]
-    if not (installed := os.environ.get("PPCKPT_PROJECTS")):
-        pytest.skip("PPCKPT_PROJECTS does not name the folder that .ci/layouts installs")
-    if not private_network():
-        pytest.skip("the projects' code is run only where it can be kept off the network")
-    command = [*private_network(), sys.executable, projects.__file__, request.param, folder]
-    environment = os.environ | {"PYTHONPATH": installed, "HOME": str(folder)}
-    done = subprocess.run(command, env=environment, cwd=folder, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-3000:]
-    return folder / "run", pickle.loads((folder / "state").read_bytes()), EXPECTED[request.param]
+    return *write_run(request.param, tmp_path_factory.mktemp("project")), EXPECTED[request.param]
 
 
 def command(capsys, *arguments, status=0):
@@ -243,9 +220,9 @@ def test_an_indexed_folder_is_one_model(tmp_path):
 @pytest.mark.parametrize(
     ("layout", "name", "prefix"),
     [
-        (layouts.PADDLE_CLAS.in_folders(), "epoch_{}", "epoch_{0}/epoch_{0}"),
-        (layouts.PADDLE_SEG, "iter_{}", "iter_{}/model"),
-        (layouts.static_trainer("ppcls"), "{}", "{}/ppcls"),
+        (known.PADDLE_CLAS.in_folders(), "epoch_{}", "epoch_{0}/epoch_{0}"),
+        (known.PADDLE_SEG, "iter_{}", "iter_{}/model"),
+        (known.static_trainer("ppcls"), "{}", "{}/ppcls"),
     ],
 )
 def test_newest_and_retention_work_across_the_folders_of_a_run(tmp_path, layout, name, prefix):
@@ -270,9 +247,9 @@ def test_newest_and_retention_work_across_the_folders_of_a_run(tmp_path, layout,
 @pytest.mark.parametrize(
     ("layout", "name", "ema", "scaler"),
     [
-        (layouts.PADDLE_SEG, "iter_6", "iter_6/ema_model.pdparams", None),
-        (layouts.PADDLE_SCIENCE, "latest", "latest_ema.pdparams", "latest.pdscaler"),
-        (layouts.PADDLE_DETECTION, "2", "2.pdparams", None),
+        (known.PADDLE_SEG, "iter_6", "iter_6/ema_model.pdparams", None),
+        (known.PADDLE_SCIENCE, "latest", "latest_ema.pdparams", "latest.pdscaler"),
+        (known.PADDLE_DETECTION, "2", "2.pdparams", None),
     ],
 )
 def test_extras_go_into_the_projects_own_files_and_come_back(tmp_path, layout, name, ema, scaler):

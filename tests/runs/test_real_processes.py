@@ -8,6 +8,7 @@ import sys
 import time
 from pathlib import Path
 
+import forked_python
 import pytest
 from stamped import Stamped, assert_plain_readers_see_one_save, stamp_of, stamps
 
@@ -16,13 +17,15 @@ from ppckpt import SaveError
 
 pytestmark = pytest.mark.slow
 
-JOB = [sys.executable, str(Path(__file__).with_name("saving_job.py"))]
+JOB = Path(__file__).with_name("saving_job.py")
 
 
 @contextlib.contextmanager
 def running(scenario, directory):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
-    with subprocess.Popen([*JOB, scenario, directory], start_new_session=True, **pipes) as process:
+    with forked_python.Popen(
+        [JOB, scenario, directory], start_new_session=True, **pipes
+    ) as process:
         try:
             yield process
         finally:
@@ -98,7 +101,7 @@ def test_a_job_on_save_model_keeps_its_directory_between_saves(tmp_path):
 
 
 def test_a_pending_save_finishes_at_exit(tmp_path):
-    subprocess.run([*JOB, "exit_with_a_save_pending", tmp_path], check=True)
+    forked_python.run([JOB, "exit_with_a_save_pending", tmp_path], check=True)
     assert stamps(tmp_path) == {"step-7": 7}
 
 
@@ -107,8 +110,8 @@ def test_a_write_that_the_kernel_refuses_is_reported_even_at_exit(tmp_path):
     with job.checkpointer(tmp_path) as checkpointer:
         job.save(checkpointer, 1, "latest")
     before = sorted(tmp_path.rglob("*"))
-    command = [*JOB, "exceed_the_file_size_limit", tmp_path]
-    assert "File too large" in subprocess.run(command, capture_output=True, text=True).stderr
+    command = [JOB, "exceed_the_file_size_limit", tmp_path]
+    assert "File too large" in forked_python.run(command, capture_output=True, text=True).stderr
     assert (stamps(tmp_path), sorted(tmp_path.rglob("*"))) == ({"latest": 1}, before)
 
 

@@ -32,6 +32,7 @@ OptimizerBuilder:
   regularizer: {type: L2, factor: 0.0005}
 TrainDataset: {name: VOCDataSet, dataset_dir: ., anno_path: train.txt, label_list: labels.txt, data_fields: [image, gt_bbox, gt_class, difficult]}
 EvalDataset: {name: VOCDataSet, dataset_dir: ., anno_path: eval.txt, label_list: labels.txt, data_fields: [image, gt_bbox, gt_class, difficult]}
+TestDataset: {name: ImageFolder, dataset_dir: ., anno_path: labels.txt}
 TrainReader:
   sample_transforms: [Decode: {}]
   batch_transforms:

@@ -11,6 +11,7 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
+import forked_python
 import numpy as np
 import pytest
 from ranks_launcher import GLOO, private_network
@@ -38,14 +39,21 @@ class Ended(NamedTuple):
     log: str
 
 
-def python(*words, cwd, flags=(), hooks=True, stop="", ranks=1, path=(), env=None, status=0):
-    """Run Python in a process group of its own, since PaddleOCR may kill its whole group."""
+def python(
+    *words, cwd, flags=(), hooks=True, stop="", ranks=1, path=(), env=None, status=0, offline=False
+):
+    """Run Python in a process group of its own, since PaddleOCR may kill its whole group.
+
+    With flags, on several ranks or `offline`, that is through `ppckpt run` itself. Any other run
+    is forked from a process that has imported Paddle, and then starts as it would under that.
+    """
     scratch = Path(tempfile.mkdtemp(dir=cwd))
     launcher = ["-m", "paddle.distributed.launch", f"--nproc_per_node={ranks}", "--host=127.0.0.1"]
     command = [sys.executable, *([*launcher, f"--log_dir={scratch}"] if ranks > 1 else []), *words]
     if hooks:
         command = [sys.executable, "-m", "ppckpt", "run", *flags, *command]
-    if ranks > 1:
+    is_forked = not (flags or ranks > 1 or offline)
+    if ranks > 1 or offline:
         command = [*private_network(), *command]
     environment = {
         **os.environ,
@@ -61,7 +69,9 @@ def python(*words, cwd, flags=(), hooks=True, stop="", ranks=1, path=(), env=Non
     }
     (scratch / "steps").touch()
     with open(scratch / "log", "w") as log:
-        process = subprocess.Popen(
+        if is_forked:
+            command = [HERE / "as_started.py", "hooks" if hooks else "plain", *words]
+        process = (forked_python if is_forked else subprocess).Popen(
             list(map(str, command)),
             cwd=cwd,
             env=environment,
@@ -111,3 +121,11 @@ def draw(path, size, seed, boxes=(), text=None):
     if text:
         cv2.putText(image, text, (2, size[0] - 8), cv2.FONT_HERSHEY_SIMPLEX, 0.7, (0, 0, 0), 2)
     cv2.imwrite(str(path), image)
+
+
+def steps_in_curve(folder, tag):
+    """The steps of the points in the file that VisualDL shows."""
+    from visualdl import LogReader
+
+    reader = LogReader(file_path=str(max(Path(folder).glob("vdlrecords*"))))
+    return [point.id for point in reader.get_data("scalar", tag)]

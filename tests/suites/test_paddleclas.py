@@ -8,12 +8,14 @@ import yaml
 from suite_runs import (
     KILLED,
     PREEMPTED,
+    arrays_in,
     assert_same_weights,
     draw,
     files_in,
     load,
     python,
     source_of,
+    steps_in_curve,
 )
 
 SOURCE = source_of("PPCKPT_PADDLECLAS")
@@ -248,3 +250,27 @@ def test_one_changed_import_does_so_in_the_static_trainer(data, static, tmp_path
     tool(data, "static", run, *RESUMING, stop="SIGTERM step 7", status=PREEMPTED, **how)
     assert tool(data, "static", run, *RESUMING, **how).steps == 5
     assert_same_weights(static / "2/ppcls.pdparams", run / static.name / "2/ppcls.pdparams")
+
+
+def test_evaluation_takes_the_pretrained_model_as_the_trainer_does(data, hard, tmp_path):
+    def evaluate(*options, **how):
+        return tool(data, "hard", tmp_path, *options, name="tools/eval.py", **how).log
+
+    def score(*options, **how):
+        log = evaluate(*options, **how)
+        return log[log.rindex("[Avg]") :].splitlines()[0]
+
+    first, last = f"Global.pretrained_model={hard}/epoch_1", f"Global.checkpoints={hard}/epoch_2"
+    assert score(first, last) == score(first, last, hooks=False) != score(last)
+    assert "does not fit this model" in evaluate(last, "Arch.Head.class_num=5", status=1)
+    assert "No weights are named" in evaluate()
+
+
+def test_an_ema_that_is_switched_on_starts_from_the_resumed_weights(data, tmp_path):
+    options = ["Global.use_visualdl=True", "Global.auto_resume=True"]
+    tool(data, "plain", tmp_path, *options, stop="SIGKILL step 7", status=KILLED)
+    resumed = arrays_in(tmp_path / "latest.pdparams")
+    tool(data, "plain", tmp_path, *options, "EMA.decay=1.0", "Global.fresh_state=ema")
+    averaged = arrays_in(tmp_path / "latest.pdparams")
+    assert all((averaged[key] == resumed[key]).all() for key in resumed)
+    assert steps_in_curve(tmp_path, "train_loss") == list(range(1, 13))

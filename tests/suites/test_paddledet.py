@@ -1,5 +1,8 @@
 """PaddleDetection's Trainer, from its wheel or from the checkout in PPCKPT_PADDLEDETECTION."""
 
+import pickle
+import shutil
+
 import pytest
 from suite_runs import (
     HERE,
@@ -11,7 +14,10 @@ from suite_runs import (
     load,
     python,
     source_of,
+    steps_in_curve,
 )
+
+import ppckpt
 
 SOURCE = source_of("PPCKPT_PADDLEDETECTION", "ppdet")
 IS_CHECKOUT = (SOURCE / "tools/train.py").exists()
@@ -110,12 +116,41 @@ def test_two_ranks_stop_together_and_resume_exactly(data, tmp_path):
 @pytest.mark.skipif(not IS_CHECKOUT, reason="the wheel has no mode for PaddleX")
 def test_paddlex_mode_has_the_trainers_own_weights_and_files(data, tmp_path):
     mode = ["uniform_output_enabled=true", "pdx_model_name=tiny", "epoch=2"]
-    how = {"env": {"FLAGS_enable_pir_api": "0"}}
     stock, run = tmp_path / "stock", tmp_path / "run"
-    train(data, "plain", stock, *mode, hooks=False, **how)
-    train(data, "plain", run, *mode, *RESUMING, stop="SIGKILL step 8", status=KILLED, **how)
-    assert train(data, "plain", run, *mode, *RESUMING, **how).steps == 2
+    train(data, "plain", stock, *mode, hooks=False)
+    train(data, "plain", run, *mode, *RESUMING, stop="SIGKILL step 8", status=KILLED)
+    assert train(data, "plain", run, *mode, *RESUMING).steps == 2
     assert files_in(stock) <= files_in(run)
     name = "model_final/model_final.pdparams"
     assert_same_weights(stock / name, run / name)
     assert (run / "train_results.json").read_text() == (stock / "train_results.json").read_text()
+
+
+def test_the_trainers_own_best_stays_if_the_resumed_run_scores_worse(data, stock, tmp_path):
+    """Its score is recorded or found by an evaluation."""
+    run = shutil.copytree(stock, tmp_path / "run")
+    best = inside(run) / "best_model.pdparams"
+    if (states := best.with_suffix(".pdstates")).exists():
+        states.write_bytes(pickle.dumps({"metric": 0.9, "epoch": 3}))
+    before, how = best.read_bytes(), {"env": {"BEST": str(best)}}
+    ended = train(data, "plain", run, "epoch=4", resume=inside(run) / "model_final", **how)
+    assert ended.steps == 4 and best.read_bytes() == before
+
+    elsewhere = train(data, "plain", tmp_path / "new", "epoch=5", resume=inside(run), **how)
+    assert elsewhere.steps == 4 and (inside(tmp_path / "new") / "best_model.pdparams").exists()
+
+
+def test_keep_best_and_visualdl_hold_across_a_resume(data, tmp_path):
+    options = ["epoch=4", "keep_best=2", "keep_checkpoint_max=1", "auto_resume=true"]
+    options += ["use_vdl=true", f"vdl_log_dir={tmp_path}/curves", "save_batch_step=3"]
+    train(data, "plain", tmp_path / "run", *options, stop="SIGKILL step 8", status=KILLED)
+    train(data, "plain", tmp_path / "run", *options)
+
+    run = inside(tmp_path / "run")
+    scored = {each.step for each in ppckpt.list_checkpoints(run) if "metric" in each.metrics}
+    assert len(scored) >= 2
+    names = {file.stem for file in run.glob("*.pdparams")}
+    assert {file.stem for file in run.glob("*.pdstates")} <= names
+    assert (run / "best_model.pdstates").exists() == IS_CHECKOUT
+    assert steps_in_curve(tmp_path / "curves", "loss") == list(range(16))
+    assert steps_in_curve(tmp_path / "curves", "bbox-mAP") == list(range(4))

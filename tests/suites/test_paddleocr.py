@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 
+import ocr_average
 import pytest
 import yaml
 from remote.conftest import s3, s3_server  # noqa: F401
@@ -11,6 +12,7 @@ from suite_runs import (
     HERE,
     KILLED,
     PREEMPTED,
+    arrays_in,
     assert_same_weights,
     draw,
     files_in,
@@ -348,3 +350,83 @@ def test_an_unknown_trainer_is_left_to_itself_with_a_warning(data, tmp_path):
     ended = tool(data, "plain", run, *RESUMING, source=source)
     assert "ppckpt is off for PaddleOCR" in ended.log and "has no best_model_dict" in ended.log
     assert ended.steps == 8
+
+
+def test_objects_that_the_hook_does_not_know_are_saved(data, tmp_path):
+    source = tmp_path / "source"
+    copy_source(source)
+    shutil.copy(HERE / "ocr_average.py", source)
+    for file, edits in ocr_average.EDITS.items():
+        text = (source / file).read_text()
+        for old, new in edits:
+            assert old in text
+            text = text.replace(old, new)
+        (source / file).write_text(text)
+
+    def train(run, *options, **how):
+        return tool(data, "plain", tmp_path / run, *options, source=source, **how)
+
+    train("stock", hooks=False)
+    train("run", *RESUMING, stop="SIGKILL step 6", status=KILLED)  # From best_accuracy, at step 5.
+    train("run", *RESUMING, stop="SIGKILL step 6", status=KILLED)
+    last = train("run", *RESUMING)
+
+    stock, run = tmp_path / "stock", tmp_path / "run"
+    assert last.steps == 2 and files_in(stock) <= files_in(run)
+    assert "It also saves wd_scheduler, ema. This version of the trainer was not" in last.log
+    assert "exact resume" not in last.log
+    for name in ("latest.pdparams", "latest.pdopt", "best_accuracy.pdparams"):
+        assert_same_weights(stock / name, run / name)
+    theirs, ours = (load(folder / "latest.pdema") for folder in (stock, run))
+    assert ours["step"] == 12
+    for part in ("train_state", "ema_state"):
+        assert all((ours[part][key][1] == value[1]).all() for key, value in theirs[part].items())
+
+
+def test_export_refuses_another_dictionary_and_warns_of_another_order(data, multi_scale, tmp_path):
+    def export(characters, *options, **how):
+        (tmp_path / "other.txt").write_text("\n".join(characters))
+        options += (f"Global.character_dict_path={tmp_path}/other.txt",)
+        options += (f"Global.save_inference_dir={tmp_path}/inference",)
+        return tool(data, "plain", tmp_path, *options, name="export_model", **how).log
+
+    checkpoint = f"Global.checkpoints={multi_scale}/latest"
+    assert "does not fit this model" in export("0123456789ab", checkpoint, status=1)
+    assert not (tmp_path / "inference").exists()
+    assert "trained with other labels" in export("9876543210", checkpoint)
+    log = export("0123456789", f"pretrained_model={multi_scale}/latest")
+    assert "No weights are named" in log and "Move it to Global.pretrained_model" in log
+
+
+def test_fine_tuning_on_another_dictionary_moves_the_rows(data, multi_scale, tmp_path):
+    (tmp_path / "other.txt").write_text("\n".join("x9876543210"))
+    options = [f"Global.character_dict_path={tmp_path}/other.txt", "Global.epoch_num=1"]
+    options += [f"Global.pretrained_model={multi_scale}/latest", "Optimizer.lr.learning_rate=0.0"]
+    tool(data, "plain", tmp_path, *options)
+    old, new = (arrays_in(run / "latest.pdparams") for run in (multi_scale, tmp_path))
+    (key,) = (key for key in old if old[key].shape == (11,))
+    assert list(new[key][2:]) == list(old[key][:0:-1]) and new[key][0] == old[key][0]
+
+
+def test_a_best_from_the_middle_of_the_only_epoch_is_no_finished_run(data, tmp_path):
+    options = ["Global.epoch_num=1", "Global.eval_batch_step=[0,3]"]
+    tool(data, "plain", tmp_path, *options, hooks=False)
+    ended = tool(data, "plain", tmp_path, *options, f"Global.checkpoints={tmp_path}/best_accuracy")
+    assert ended.steps == 1 and "already finished" not in ended.log
+    ended = tool(data, "plain", tmp_path, *options, "Global.auto_resume=true")
+    assert ended.steps == 0 and "nothing will be trained" in ended.log
+
+
+def test_twice_the_batch_goes_on_from_the_same_share(data, multi_scale, tmp_path):
+    options = [f"Global.checkpoints={multi_scale}/iter_epoch_2"]
+    ended = tool(data, "plain", tmp_path, *options, "Train.loader.batch_size_per_card=8")
+    assert ended.steps == 2 and "same share" in ended.log
+    assert load(tmp_path / "latest.pdopt")["LR_Scheduler"]["last_lr"] == pytest.approx(0, abs=1e-9)
+
+
+def test_a_fresh_machine_resumes_from_the_mirror(data, multi_scale, tmp_path):
+    run, options = tmp_path / "run", [*RESUMING, f"Global.mirror_dir={tmp_path}/mirror"]
+    tool(data, "multi_scale", run, *options, stop="SIGTERM step 7", status=PREEMPTED)
+    shutil.rmtree(run)
+    assert tool(data, "multi_scale", run, *options).steps == 5
+    assert_same_weights(multi_scale / "latest.pdparams", run / "latest.pdparams")

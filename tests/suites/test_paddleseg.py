@@ -1,7 +1,9 @@
 """PaddleSeg's `train`, from its wheel or from the checkout in PPCKPT_PADDLESEG."""
 
 import json
+import pickle
 import re
+import shutil
 
 import numpy as np
 import pytest
@@ -9,11 +11,14 @@ from suite_runs import (
     HERE,
     KILLED,
     PREEMPTED,
+    arrays_in,
     assert_same_weights,
     draw,
     files_in,
+    load,
     python,
     source_of,
+    steps_in_curve,
 )
 
 SOURCE = source_of("PPCKPT_PADDLESEG", "paddleseg")
@@ -105,3 +110,66 @@ def test_two_ranks_stop_together_and_resume_exactly(data, tmp_path):
     last = both("run", flags=RESUMING)
     assert last.steps == 7 and best_line(last) == best_line(unbroken)
     assert_same_result(tmp_path / "unbroken", tmp_path / "run")
+
+
+def test_the_trainers_own_best_stays_and_a_new_folder_gets_one(data, stock, tmp_path):
+    run = shutil.copytree(stock, tmp_path / "run")
+    before = {name: (run / name).read_bytes() for name in RESULT[3:]}
+    # One more step, which the inverted weights make the worst of all.
+    weights = {key: -value for key, value in arrays_in(run / "iter_12/model.pdparams").items()}
+    weights = load(run / "iter_12/model.pdparams") | {k: v for k, v in weights.items() if "3." in k}
+    for name in ("model", "ema_model"):
+        (run / f"iter_12/{name}.pdparams").write_bytes(pickle.dumps(weights))
+    assert train(data, "plain", run, {"resume_model": str(run / "iter_12"), "iters": 13}).steps == 1
+    assert {name: (run / name).read_bytes() for name in before} == before
+
+    train(data, "plain", tmp_path / "new", {"resume_model": str(run / "iter_13"), "iters": 14})
+    assert all((tmp_path / "new" / name).exists() for name in before)
+
+
+def test_visualdl_shows_one_whole_curve(data, tmp_path):
+    options, how = {"use_vdl": True}, {"flags": RESUMING}
+    train(data, "plain", tmp_path, options, hooks=False, stop="SIGKILL step 6", status=KILLED)
+    train(data, "plain", tmp_path, options, stop="SIGKILL step 5", status=KILLED, **how)
+    train(data, "plain", tmp_path, options, **how)
+    assert steps_in_curve(tmp_path, "Evaluate/mIoU") == [3, 6, 9, 12]
+
+
+def test_no_file_is_lost_whichever_variable_is_renamed(data, stock, tmp_path):
+    path = [SOURCE] if (SOURCE / "paddleseg").is_dir() else []
+    log = python(HERE / "rename_in_segmenter.py", tmp_path, cwd=data, path=[*path, HERE.parent]).log
+    runs = list(tmp_path.iterdir())
+    assert {"ema_model", "best_mean_iou", "iter", "evaluate"} <= {run.name for run in runs}
+    for run in runs:
+        assert re.search(f"ppckpt is off for PaddleSeg, because .* has no {run.name}\\.", log)
+        assert files_in(run) == {
+            name for name in files_in(stock) if not re.match("iter_[169]", name)
+        }
+
+
+def test_evaluation_refuses_another_number_of_classes(stock, tmp_path):
+    (tmp_path / "val.py").write_text(
+        "import paddle, sys; from paddleseg.utils import utils\n"
+        "model = paddle.nn.Sequential(('3', paddle.nn.Conv2D(4, 5, 1)))\n"
+        "utils.load_entire_model(model, sys.argv[1])"
+    )
+    ended = python("val.py", stock / "best_model/model.pdparams", cwd=tmp_path, status=1)
+    assert "3.weight is [2, 4, 1, 1] there and [5, 4, 1, 1] in the model" in ended.log
+
+
+@pytest.mark.skipif(not (SOURCE / "tools/export.py").exists(), reason="No wheel has the export")
+def test_the_export_refuses_another_number_of_classes(tmp_path):
+    (tmp_path / "save.py").write_text(
+        "import paddle, paddleseg\n"
+        "for classes in (2, 19):\n"
+        "    model = paddleseg.models.FastSCNN(classes)\n"
+        "    paddle.save(model.state_dict(), f'{classes}.pdparams')"
+    )
+    python("save.py", cwd=tmp_path, path=[SOURCE])
+    config = SOURCE / "configs/fastscnn/fastscnn_cityscapes_1024x1024_160k.yml"
+    export = [SOURCE / "tools/export.py", "--config", config, "--model_path"]
+    ended = python(*export, "2.pdparams", cwd=tmp_path, path=[SOURCE], status=1)
+    assert "is [2, 128, 1, 1] there and [19, 128, 1, 1] in the model" in ended.log
+    assert not (tmp_path / "output").exists()
+    python(*export, "19.pdparams", cwd=tmp_path, path=[SOURCE])
+    assert list((tmp_path / "output").rglob("model.pdiparams"))

@@ -1,4 +1,4 @@
-"""A FUSE mount of a folder, which fails as its plan says: faulty_mount.py FOLDER MOUNT_POINT
+"""A FUSE mount of a folder, which fails as its plan says: faulty_mount.py FOLDER POINT [K=V...]
 
 Setting the attribute `user.plan` of the mount point to JSON changes the plan, and reading it gives
 the number of faults since. In a plan, `call` names a call, and its `nth` use on each path fails
@@ -108,4 +108,5 @@ class FaultyMount(mfusepy.Operations):
 
 if __name__ == "__main__":
     uncached = {"direct_io": True, "attr_timeout": 0, "entry_timeout": 0}
-    mfusepy.FUSE(FaultyMount(sys.argv[1]), sys.argv[2], foreground=True, nothreads=True, **uncached)
+    options = uncached | dict(option.split("=") for option in sys.argv[3:])
+    mfusepy.FUSE(FaultyMount(sys.argv[1]), sys.argv[2], foreground=True, nothreads=True, **options)

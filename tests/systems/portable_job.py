@@ -96,20 +96,20 @@ def save_fixed(directory):
 
 
 def hold_the_lock(directory):
-    from ppckpt.runs.ownership import Ownership
+    from ppckpt.runs.lock import RunLock
     from ppckpt.storage import locate
 
-    ownership = Ownership(locate(directory))
+    ownership = RunLock(locate(directory))
     say(os.getpid())
     sys.stdin.read()
     ownership.release()
 
 
 def hold_the_lock_and_fork(directory):
-    from ppckpt.runs.ownership import Ownership
+    from ppckpt.runs.lock import RunLock
     from ppckpt.storage import locate
 
-    ownership = Ownership(locate(directory))
+    ownership = RunLock(locate(directory))
     if not os.fork():
         ownership.release()  # As the collector or an exit hook might.
         os._exit(0)

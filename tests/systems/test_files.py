@@ -46,7 +46,7 @@ def test_a_save_succeeds_while_our_readers_hold_the_old_checkpoint(tmp_path):
     assert [stamp_of(reader) for reader in readers] == [1, 1, 2]
     assert stamps(tmp_path) == {"latest": 3, "step-3": 3}
     readers.clear()
-    assert names_in(tmp_path) == {".ppckpt", "checkpoint", "latest", "step-3"}
+    assert names_in(tmp_path) == {".ppckpt", ".ppckpt-run.json", "checkpoint", "latest", "step-3"}
     assert all(name.endswith(".lock") for name in os.listdir(tmp_path / ".ppckpt"))
 
 
@@ -89,7 +89,7 @@ def test_a_scanner_that_stays_is_named_and_costs_no_checkpoint(tmp_path, monkeyp
         assert resumed_step(tmp_path) == stamps(tmp_path)["latest"]
     save(tmp_path, 3)
     assert stamps(tmp_path) == {"latest": 3, "step-3": 3}
-    assert names_in(tmp_path) == {".ppckpt", "checkpoint", "latest", "step-3"}
+    assert names_in(tmp_path) == {".ppckpt", ".ppckpt-run.json", "checkpoint", "latest", "step-3"}
 
 
 @pytest.mark.parametrize(
@@ -246,12 +246,17 @@ def test_a_file_that_is_overwritten_after_its_check_is_an_error(tmp_path):
         stamp_of(reader)
 
 
-def test_only_storage_and_processes_ask_which_system_this_is():
+def test_only_the_code_for_files_processes_and_sockets_asks_which_system_this_is():
     package = Path(ppckpt.__file__).parent
     asking = {
-        path.relative_to(package).parts[0]
+        path.relative_to(package).as_posix()
         for path in package.rglob("*.py")
         for word in ("sys.platform", "os.name", "platform.system", "import fcntl")
         if word in path.read_text(encoding="utf-8")
     }
-    assert asking == {"storage", "processes.py"}
+    assert {name for name in asking if not name.startswith("storage/")} == {
+        "processes.py",
+        "cli/command.py",  # It supervises the command of `ppckpt run`.
+        "check/process.py",
+        "runtime/rendezvous.py",
+    }

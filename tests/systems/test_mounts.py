@@ -1,5 +1,6 @@
 """Network and bucket mounts, played by a real FUSE mount."""
 
+import contextlib
 import errno
 import importlib.util
 import json
@@ -15,7 +16,8 @@ from runs.stamped import Stamped, stamp_of, stamps
 
 import ppckpt
 from ppckpt.concurrency import poll
-from ppckpt.storage import system
+from ppckpt.runtime.agreement import check_shared
+from ppckpt.storage import locate, system
 
 pytestmark = pytest.mark.slow
 
@@ -23,8 +25,8 @@ CHANGES = ["mkdir", "rmdir", "unlink", "rename"]
 CALLS = ["getattr", "readdir", "create", "open", "read", "write", "flush", "fsync", "fsyncdir"]
 
 
-@pytest.fixture(scope="module")
-def mount(tmp_path_factory):
+@contextlib.contextmanager
+def mounted(tmp_path_factory, *options):
     if not (
         os.access("/dev/fuse", os.W_OK)
         and shutil.which("fusermount3")
@@ -33,7 +35,7 @@ def mount(tmp_path_factory):
         pytest.skip("a FUSE mount needs /dev/fuse, fuse3 and mfusepy")
     folder, point = tmp_path_factory.mktemp("disk"), tmp_path_factory.mktemp("mount")
     script = Path(__file__).with_name("faulty_mount.py")
-    with subprocess.Popen([sys.executable, script, folder, point]) as server:
+    with subprocess.Popen([sys.executable, script, folder, point, *options]) as server:
         try:
             poll(lambda: point.is_mount() or server.poll(), 60)
             if not point.is_mount():
@@ -47,6 +49,12 @@ def mount(tmp_path_factory):
         finally:
             subprocess.run(["fusermount3", "-uz", point], check=False)
             server.kill()
+
+
+@pytest.fixture(scope="module")
+def mount(tmp_path_factory):
+    with mounted(tmp_path_factory) as mount:
+        yield mount
 
 
 @pytest.fixture
@@ -153,3 +161,18 @@ def test_a_mount_without_rename_is_refused_before_anything_is_written(mount, run
         save(job, run, 2)
     assert sorted(run.rglob("*")) == before
     assert stamps(run) == {"latest": 1, "step-1": 1}
+
+
+def test_a_rank_sees_a_run_whose_absence_its_host_has_cached(tmp_path_factory):
+    with mounted(tmp_path_factory, "negative_timeout=600") as mount:
+        run = mount.point / "job" / "run"
+        assert not run.exists()
+        (mount.folder / "job/run/.ppckpt").mkdir(parents=True)  # Rank 0, on another host.
+        (mount.folder / "job/run/.ppckpt/probe").touch()
+        assert not run.exists()
+        from_rank_0 = ["probe", True]
+        ranks = SimpleNamespace(
+            rank=1, world_size=2, combine=lambda value, join, _: join([from_rank_0.pop(0), value])
+        )
+        check_shared(locate(run), ranks)
+        assert (run / ".ppckpt/probe").exists()

@@ -138,7 +138,11 @@ def test_a_commit_that_is_killed_beside_a_reader_leaves_one_whole_save(tmp_path)
     assert interrupted
     with job.checkpointer(run) as checkpointer:
         job.save(checkpointer, 4, "latest")
-    assert {name.split(".")[0] or name for name in os.listdir(run)} == {".ppckpt", "latest"}
+    assert {name.split(".")[0] or name for name in os.listdir(run)} == {
+        ".ppckpt",
+        ".ppckpt-run.json",
+        "latest",
+    }
 
 
 @pytest.mark.parametrize("key", KEYS)

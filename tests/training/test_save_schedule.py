@@ -38,6 +38,7 @@ def test_the_clock_starts_again_at_each_save(monkeypatch):
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_exits_only_after_it_has_made_a_save_due(number):
+    before = signal.getsignal(number)
     with pytest.raises(SystemExit) as stop, SaveSchedule() as schedule:
         assert not schedule.due_after_step(1)
         signal.raise_signal(number)
@@ -45,7 +46,7 @@ def test_a_signal_exits_only_after_it_has_made_a_save_due(number):
         due = schedule.due_after_step(2)
         schedule.exit_if_preempted()
     assert due and stop.value.code == 75
-    assert signal.getsignal(number) == signal.SIG_IGN
+    assert signal.getsignal(number) is before
 
 
 def test_signals_are_caught_only_inside_the_with_block():
@@ -55,6 +56,69 @@ def test_signals_are_caught_only_inside_the_with_block():
     with schedule:
         assert signal.getsignal(signal.SIGINT) is not before
     assert signal.getsignal(signal.SIGINT) is before
+
+
+def test_a_signal_that_no_step_answered_goes_to_the_earlier_handler():
+    received = []
+    signal.signal(signal.SIGTERM, lambda number, frame: received.append(number))
+    with SaveSchedule():
+        signal.raise_signal(signal.SIGTERM)
+        assert not received
+    assert received == [signal.SIGTERM]
+    with pytest.raises(KeyboardInterrupt), SaveSchedule():
+        signal.raise_signal(signal.SIGINT)
+
+
+def test_a_repeated_signal_is_dropped_only_just_after_the_stop(monkeypatch):
+    with pytest.raises(SystemExit), SaveSchedule() as schedule:
+        signal.raise_signal(signal.SIGINT)
+        signal.raise_signal(signal.SIGINT)
+        assert schedule.due_after_step(1)
+        schedule.exit_if_preempted()
+    signal.raise_signal(signal.SIGINT)
+    later = time.monotonic() + 60
+    monkeypatch.setattr(time, "monotonic", lambda: later)
+    with pytest.raises(KeyboardInterrupt):
+        signal.raise_signal(signal.SIGINT)
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+HUNG_JOB = """
+import ctypes, signal, sys, threading, ppckpt
+from ppckpt.training import signals
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+signals._STEP_SECONDS = 0.1
+signals._UNWIND_SECONDS = 0.1 if sys.argv[1] == "native" else 60
+with ppckpt.SaveSchedule():
+    print("hanging", file=sys.stderr, flush=True)
+    if sys.argv[1] == "native":
+        mutex = ctypes.create_string_buffer(64)
+        ctypes.CDLL(None).pthread_mutex_lock(mutex)
+        ctypes.CDLL(None).pthread_mutex_lock(mutex)
+    threading.Event().wait()
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="it hangs in glibc")
+@pytest.mark.parametrize(("where", "status"), [("python", -signal.SIGTERM), ("native", 130)])
+def test_a_hung_job_says_what_it_waits_for_and_ends_at_the_second_ctrl_c(where, status):
+    command = [sys.executable, "-c", HUNG_JOB, where]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as job:
+        try:
+            assert job.stderr.readline() == "hanging\n"
+            time.sleep(0.3)
+            job.terminate()
+            assert "Received SIGTERM. Waiting for the current step" in job.stderr.readline()
+            for _ in range(2):
+                time.sleep(0.3)
+                assert job.poll() is None
+                job.send_signal(signal.SIGINT)
+            assert job.wait(60) == status
+            assert "Stopping without a save" in job.stderr.read()
+        finally:
+            job.kill()
 
 
 def signal_self_then_wait(survived):

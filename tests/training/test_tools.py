@@ -9,8 +9,7 @@ import pytest
 import yaml
 from PIL import Image
 from safetensors.numpy import save_file
-from trainer_runs import ROOT, STEPS_PER_EPOCH, WORKERS, steps_in
-from trainer_runs import run_forked as run
+from trainer_runs import ROOT, STEPS_PER_EPOCH, WORKERS, run, steps_in
 
 import ppckpt
 

@@ -10,7 +10,7 @@ import numpy as np
 import psutil
 import pytest
 from ranks_launcher import launch
-from trainer_runs import ROOT, WORKERS, arguments, assert_same_run, run_forked, steps_in
+from trainer_runs import ROOT, WORKERS, arguments, assert_same_run, run, steps_in
 
 import ppckpt
 
@@ -78,7 +78,7 @@ def killed_and_resumed_under_fleet(folder, config, *overrides):
         output = job.finish()
     assert steps_in(output)[0] == killed_at + 1
     best = ppckpt.open_checkpoint(folder / "run/best_accuracy").metrics
-    assert f"acc: {best['acc']}\n" in run_forked("eval", *call)
+    assert f"acc: {best['acc']}\n" in run("eval", *call)
     return output
 
 
@@ -134,7 +134,7 @@ def test_partial_fc_is_killed_on_three_ranks_and_goes_on_learning_on_two(tmp_pat
     best = ppckpt.open_checkpoint(tmp_path / "run/best_accuracy")
     assert best.metrics["acc"] > score_before["acc"]
     assert best.weights()["centres"].shape == (32, 10)
-    assert f"acc: {best.metrics['acc']}\n" in run_forked("eval", *call)
+    assert f"acc: {best.metrics['acc']}\n" in run("eval", *call)
 
 
 def losses_in(output):

@@ -9,12 +9,11 @@ import pytest
 from trainer_runs import (
     STEPS_PER_EPOCH,
     WORKERS,
-    Forked,
     assert_same_run,
     bits,
     finish,
     read_until_step,
-    run_forked,
+    run,
     start,
     steps_in,
 )
@@ -38,7 +37,7 @@ def unbroken(config, tmp_path_factory):
     """It saves only at epoch ends and has no workers: neither may change the result."""
     directory = tmp_path_factory.mktemp("unbroken")
     saving = f"Global.save_batch_step={STEPS_PER_EPOCH}"
-    run_forked("train", config, directory, saving, "Global.use_visualdl=true")
+    run("train", config, directory, saving, "Global.use_visualdl=true")
     return directory
 
 
@@ -54,14 +53,14 @@ def test_five_kills_and_a_preemption_change_no_bit_and_no_curve(config, unbroken
     moments = sorted([STEPS_PER_EPOCH, *chance.sample(range(5, LAST_STEP - 10), 4)])
     for attempt, step in enumerate(moments):
         saving = f"Global.save_batch_step={1 + attempt % 3}", f"Global.async_save={attempt % 2}"
-        trainer = Forked(*call, *saving)
+        trainer = start(*call, *saving)
         assert steps_in(read_until_step(trainer, step))[0] > stopped_at
         time.sleep(chance.uniform(0, 0.04))
         trainer.kill()
         # The output ends only once the orphaned loader workers have gone too.
         finish(trainer, -signal.SIGKILL)
 
-    assert steps_in(run_forked(*call))[0] > STEPS_PER_EPOCH / 2
+    assert steps_in(run(*call))[0] > STEPS_PER_EPOCH / 2
     assert_same_run(tmp_path, unbroken)
     if config == "resnet_static":
         assert_same_curves(tmp_path, unbroken)
@@ -94,12 +93,12 @@ def assert_same_curves(directory, reference):
 
 def test_a_step_saved_on_an_epochs_last_batch_still_gets_its_end(config, unbroken, tmp_path):
     resumed = f"Global.checkpoints={unbroken}/step-{STEPS_PER_EPOCH}"
-    assert steps_in(run_forked("train", config, tmp_path, resumed))[0] == STEPS_PER_EPOCH + 1
+    assert steps_in(run("train", config, tmp_path, resumed))[0] == STEPS_PER_EPOCH + 1
     assert ppckpt.open_checkpoint(tmp_path / "iter_epoch_1").step == STEPS_PER_EPOCH
     assert_same_run(tmp_path, unbroken)
 
 
-def killed_and_resumed(call, directory, launcher=Forked, **options):
+def killed_and_resumed(call, directory, launcher=start, **options):
     """Train unbroken, and again with a kill. Return the checkpoint that the second resumed from."""
     tool, config, *overrides = call
     finish(launcher(tool, config, directory / "unbroken", *overrides, **options))
@@ -118,7 +117,7 @@ def test_a_static_programs_loss_scale_is_resumed(tmp_path):
     call = "train", "resnet_static", *AMP, "AMP.scale_loss=3e38", "Global.epoch_num=1"
     resumed = killed_and_resumed(call, tmp_path)
     assert resumed.optimizer()["loss_scaling_0"] < 2e38, "no overflow lowered it"
-    assert "acc: " in run_forked("eval", "resnet_static", tmp_path / "run", *AMP)
+    assert "acc: " in run("eval", "resnet_static", tmp_path / "run", *AMP)
 
 
 def test_on_a_device_with_amp_a_kill_changes_no_bit(tmp_path, device_env):
@@ -133,7 +132,7 @@ def test_on_a_device_with_amp_a_kill_changes_no_bit(tmp_path, device_env):
 
 
 def test_scaling_the_loss_by_a_power_of_two_changes_no_weight(config, unbroken, tmp_path):
-    output = run_forked("train", config, tmp_path, "AMP.level=O2", "AMP.scale_loss=128.0")
+    output = run("train", config, tmp_path, "AMP.level=O2", "AMP.scale_loss=128.0")
     assert "AMP stays in float32" in output
     ours, plain = (ppckpt.open_checkpoint(run / "latest") for run in (tmp_path, unbroken))
     assert bits(ours.weights()) == bits(plain.weights())

@@ -1,13 +1,10 @@
 """Runs the real tools, at a size that takes seconds."""
 
-import multiprocessing
-import os
 import re
-import runpy
 import subprocess
-import sys
 from pathlib import Path
 
+import forked_python
 import numpy as np
 
 import ppckpt
@@ -29,8 +26,8 @@ def arguments(tool, config, directory, *overrides):
 
 
 def start(*call, **popen_arguments):
-    return subprocess.Popen(
-        [sys.executable, *arguments(*call)],
+    return forked_python.Popen(
+        ["-u", *arguments(*call)],
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
@@ -49,41 +46,6 @@ def finish(process, status=0):
 
 def run(*call, status=0):
     return finish(start(*call), status)
-
-
-class Forked:
-    """Like `start`, from a process that has imported Paddle, which is most of a short run."""
-
-    def __init__(self, *call):
-        forking = multiprocessing.get_context("forkserver")
-        forking.set_forkserver_preload(["zlib", "paddle"])
-        reader, writer = forking.Pipe(duplex=False)
-        self._process = forking.Process(target=_run_script, args=(arguments(*call), writer))
-        self._process.start()
-        self.kill = self._process.kill
-        with reader, writer:
-            self.stdout = os.fdopen(os.dup(reader.fileno()), encoding="utf-8")
-
-    def communicate(self, timeout):
-        with self.stdout:
-            output = self.stdout.read()
-        self._process.join(timeout)
-        self.returncode = self._process.exitcode
-        return output, None
-
-
-def _run_script(argv, output):
-    multiprocessing.set_start_method("fork", force=True)
-    for descriptor in (1, 2):
-        os.dup2(output.fileno(), descriptor)
-    sys.stdout = sys.stderr = os.fdopen(1, "w", buffering=1, encoding="utf-8")
-    sys.argv = argv
-    sys.path.insert(0, str(ROOT / "tools"))
-    runpy.run_path(argv[0], run_name="__main__")
-
-
-def run_forked(*call, status=0):
-    return finish(Forked(*call), status)
 
 
 def steps_in(output):

@@ -2,6 +2,7 @@
 
 import os
 import runpy
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from benchmarks.timing import Results, Setup, Trial, interleaved
 
 SIMULATOR = Path(__file__).parents[2] / "tests/device/simulated.py"
 LINK_SECONDS = 1.0  # For the whole state.
+STEP_SECONDS = 2.0
 
 
 def measure(setup: Setup) -> Results:
@@ -50,10 +52,26 @@ def measure(setup: Setup) -> Results:
         first.copy_(written, False)
         paddle.device.current_stream().synchronize()
 
+    def call_behind_a_step() -> None:
+        """Only the call: the step runs on, and the loop is free to queue the next."""
+        device.queue_step(STEP_SECONDS)
+        savers["device"].save_async(["latest", "best", "step-1"], step=1)
+
+    def behind_a_step(call: Callable[[], None]) -> None:
+        device.queue_step(STEP_SECONDS)
+        call()
+
     trials = {
         f"stall: snapshot={w}": Trial(partial(stall, w), after=savers[w].wait) for w in savers
     }
     trials["stall: one blocking copy"] = Trial(fetch)
+    trials["behind a step: the call, snapshot=device"] = Trial(
+        call_behind_a_step, after=savers["device"].wait
+    )
+    trials["behind a step: snapshot=host"] = Trial(
+        partial(behind_a_step, partial(stall, "host")), after=savers["host"].wait
+    )
+    trials["behind a step: one blocking copy"] = Trial(partial(behind_a_step, fetch))
     results = {"state, MB": [size / 1e6], **interleaved(trials, setup.rounds)}
     trials = {
         "restore: ppckpt": Trial(savers["host"].restore),

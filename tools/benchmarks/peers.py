@@ -11,15 +11,15 @@ from typing import Any
 
 import numpy as np
 
+import ppckpt
 from benchmarks import timing
 from benchmarks.timing import Results, Setup, Trial, emptied, make_durable
 
 Use = Callable[[Path], object]
+RAW, SAVE_MODEL, CHECKPOINTER = "Raw write", "ppckpt save_model", "ppckpt Checkpointer.save"
 
 
 def compare(setup: Setup) -> Results:
-    from safetensors.numpy import load_file, save_file
-
     from benchmarks.workloads import WORKLOADS
 
     job = WORKLOADS[setup.section]()
@@ -28,12 +28,11 @@ def compare(setup: Setup) -> Results:
     torch = _torch_peer(setup.torch_python, [array.shape for array in arrays])
     del arrays
 
-    def ours(folder: Path) -> None:
-        with job.checkpointer(folder) as checkpointer:
-            checkpointer.save("latest", step=1)
+    def save_model(folder: Path) -> None:
+        ppckpt.save_model(job.model, job.optimizer, folder)
 
     # A training job makes one Checkpointer, which keeps its plan from one save to the next.
-    in_use = job.checkpointer(setup.folder / "ppckpt, a Checkpointer in use")
+    in_use = job.checkpointer(setup.folder / CHECKPOINTER)
 
     def raw(folder: Path) -> None:
         (folder / "new").write_bytes(flat.data)
@@ -46,35 +45,23 @@ def compare(setup: Setup) -> Results:
         job.paddle_save(folder / "latest")
         make_durable(folder)
 
-    def safetensors(folder: Path) -> None:
-        for suffix, part in job.arrays().items():
-            save_file(part, folder / suffix)
-        make_durable(folder)
-
-    def load_safetensors(folder: Path) -> None:
-        for file in folder.iterdir():
-            job.set_arrays(file.name, load_file(file))
-
-    def restore(folder: Path) -> None:
-        job.checkpointer(folder).restore()
+    def init_model(folder: Path) -> None:
+        ppckpt.init_model({"checkpoints": str(folder / "latest")}, job.model, job.optimizer)
 
     savers: dict[str, Use] = {
-        "raw": raw,
-        "ppckpt": ours,
-        "ppckpt, a Checkpointer in use": lambda folder: in_use.save("latest", step=1),
+        RAW: raw,
+        SAVE_MODEL: save_model,
+        CHECKPOINTER: lambda folder: in_use.save("latest", step=1),
         "Paddle": paddles,
-        "safetensors": safetensors,
+        "safetensors": job.safetensors_save,
     }
+    # Each with the saver whose files it reads.
     loaders: dict[str, tuple[Use, str]] = {
-        "raw": (timing.read_through, "raw"),
-        "ppckpt": (restore, "ppckpt"),
-        "ppckpt, a Checkpointer in use": (
-            lambda folder: in_use.restore(folder / "latest"),
-            "ppckpt",
-        ),
-        "ppckpt, Paddle's files": (restore, "Paddle"),
+        "Raw read, one thread": (timing.read_through, RAW),
+        "ppckpt init_model, verified": (init_model, SAVE_MODEL),
+        "ppckpt init_model, Paddle's files": (init_model, "Paddle"),
         "Paddle": (lambda folder: job.paddle_load(folder / "latest"), "Paddle"),
-        "safetensors": (load_safetensors, "safetensors"),
+        "safetensors": (job.safetensors_load, "safetensors"),
     }
     if torch:
         savers["PyTorch DCP"] = partial(torch, "save")
@@ -85,8 +72,8 @@ def compare(setup: Setup) -> Results:
         )
         for name, save in savers.items()
     }
-    (emptied(setup.folder / "over-raw") / "latest").touch()
-    for name in ("raw", "ppckpt"):
+    (emptied(setup.folder / f"over-{RAW}") / "latest").touch()
+    for name in (RAW, SAVE_MODEL):
         saves[f"overwrite: {name}"] = Trial(partial(savers[name], setup.folder / f"over-{name}"))
     results = {"state, MB": [flat.nbytes / 1e6], **timing.interleaved(saves, setup.rounds)}
     for cache, prepare in (("warm", timing.read_through), ("cold", timing.drop_from_cache)):
@@ -97,20 +84,28 @@ def compare(setup: Setup) -> Results:
             for name, (load, files) in loaders.items()
         }
         if cache == "warm":
-            loads["load warm: one memcpy"] = Trial(partial(np.copyto, flat.copy(), flat))
+            loads["load warm: One memcpy"] = Trial(partial(np.copyto, flat.copy(), flat))
         results |= timing.interleaved(loads, setup.rounds)
-    return results | _stall(job, flat, setup) | _memory(job, setup) | _inspect(setup)
+    return results | _stall(job, flat, setup) | _memory(job, setup) | _commands(setup)
 
 
 def _stall(job: Any, flat: Any, setup: Setup) -> Results:
     copy, theirs = flat.copy(), setup.folder / "Paddle"
-    with job.checkpointer(setup.folder / "ppckpt") as checkpointer:
-        start = partial(checkpointer.save_async, "latest", step=1)
+    with (
+        job.checkpointer(setup.folder / "first") as first,
+        job.checkpointer(setup.folder / "later") as later,
+    ):
+        start = partial(later.save_async, "latest", step=1)
         trials = {
-            "stall: one memcpy": Trial(partial(np.copyto, copy, flat)),
-            "stall: ppckpt": Trial(start, after=checkpointer.wait),
-            "stall: ppckpt, first save": Trial(start, checkpointer.close, checkpointer.wait),
-            "stall: Paddle, no fsync": Trial(
+            "stall: One memcpy": Trial(partial(np.copyto, copy, flat)),
+            "stall: ppckpt save_async, first call": Trial(
+                partial(first.save_async, "latest", step=1), after=first.close
+            ),
+            "stall: ppckpt save_async, later calls": Trial(start, after=later.wait),
+            "stall: ppckpt save_async, after a save": Trial(
+                start, partial(later.save, "latest", step=1), later.wait
+            ),
+            "stall: Paddle, without fsync": Trial(
                 partial(job.paddle_save, theirs / "latest"), partial(emptied, theirs)
             ),
         }
@@ -119,7 +114,7 @@ def _stall(job: Any, flat: Any, setup: Setup) -> Results:
 
 def _memory(job: Any, setup: Setup) -> Results:
     theirs = setup.folder / "Paddle/latest"
-    with job.checkpointer(setup.folder / "ppckpt") as checkpointer:
+    with job.checkpointer(setup.folder / "later") as checkpointer:
         actions = {
             "ppckpt save": partial(checkpointer.save, "latest", step=1),
             "ppckpt restore": checkpointer.restore,
@@ -133,9 +128,12 @@ def _memory(job: Any, setup: Setup) -> Results:
         }
 
 
-def _inspect(setup: Setup) -> Results:
+def _commands(setup: Setup) -> Results:
+    run_folder = str(setup.folder / SAVE_MODEL)
     commands = {
-        "command: ppckpt inspect": ["-m", "ppckpt", "inspect", str(setup.folder / "ppckpt")],
+        "command: ppckpt --help": ["-m", "ppckpt", "--help"],
+        "command: ppckpt ls": ["-m", "ppckpt", "ls", run_folder],
+        "command: ppckpt inspect": ["-m", "ppckpt", "inspect", run_folder],
         "command: import numpy": ["-c", "import numpy"],
     }
     run = partial(subprocess.run, check=True, stdout=subprocess.DEVNULL)

@@ -1,19 +1,15 @@
-"""Fleet's engines from 4 ranks to 3 and 2, beside Paddle's distributed checkpoint; and planning.
+"""Fleet's engines from 4 ranks to 3 and 2, beside Paddle's distributed checkpoint.
 
     python -m benchmarks.shards 1    # in tools/: a quick run, with one block of the six
 
 The ranks run on the CPU, with the stand-ins and the private network of tests/ranks.
 """
 
-import json
 import os
-import statistics
 import sys
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
-from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -30,18 +26,11 @@ from benchmarks.timing import (
     make_durable,
     read_through,
 )
-from ppckpt.concurrency import collector_paused
-from ppckpt.formats.manifest import Manifest, dump_manifest, parse_manifest
 from ppckpt.storage.local import LocalFile
-from ppckpt.storage.memory import MemoryFile
-from ppckpt.tensors import FileTensor, regions
-from ppckpt.tensors.pieces import Piece, assemble
-from ppckpt.tensors.regions import Region
 
 # Six blocks have 85 million weights, which make 1.02 GB with AdamW's two moments.
 WIDTH, HIDDEN, BLOCKS = 1536, 4608, 6
 ENGINES = {"tensor": "tensor parallel", "v2": "sharding V2"}
-TENSORS = 1000
 
 
 def reshard(setup: Setup, blocks: int = BLOCKS) -> Results:
@@ -155,46 +144,6 @@ def _bytes_read() -> Iterator[Callable[[], int]]:
 
     with mock.patch.object(LocalFile, "read_into", read_into):
         yield total
-
-
-def many_ranks(setup: Setup) -> Results:
-    """All that grows with the job: rank 0's part in a commit, and one rank's plan of a restore."""
-    trials = {}
-    for ranks in (100, 1024):
-        receipts = [json.dumps(list(_pieces(rank, ranks))) for rank in range(ranks)]
-        label = f"planning {TENSORS:,} tensors on {ranks:,} ranks"
-        trials[label] = Trial(partial(_plan, receipts), _forget)
-    results = interleaved(trials, setup.rounds)
-    few, many = map(statistics.median, results.values())
-    return results | {"the second, as a multiple of the first": [many / few]}
-
-
-def _pieces(rank: int, ranks: int) -> Iterator[Piece]:
-    for index in range(TENSORS):
-        side = 16 + index % 10
-        offset, shape = (side * rank, 0), (side * ranks, side)
-        if index % 2:
-            offset, shape = offset[::-1], shape[::-1]
-        yield Piece(
-            ("weights", f"{index}.weight"), "w", "float32", shape, Region(offset, (side, side))
-        )
-
-
-@collector_paused()
-def _plan(receipts: list[str]) -> None:
-    sharded = assemble(map(Piece.from_json, json.loads(receipt)) for receipt in receipts)
-    written = Manifest("0" * 16 + "-1", 1, time.time(), 1, {}, len(receipts), {}, sharded)
-    _forget()  # The reader is another process.
-    file = MemoryFile("rank", b"")
-    for entry in parse_manifest(dump_manifest(written), "manifest").sharded:
-        whole = entry.joined(lambda rank, position, dtype, shape: FileTensor(file, 0, dtype, shape))
-        assert entry.regions[len(receipts) // 2].read_from(whole).spans()
-
-
-def _forget() -> None:
-    for module in (regions, ppckpt.tensors.pieces, ppckpt.formats.manifest):
-        for value in vars(module).values():
-            getattr(value, "cache_clear", int)()
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ import random
 import re
 import time
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -29,20 +30,28 @@ class Trial(NamedTuple):
 
 
 def interleaved(trials: Mapping[str, Trial], rounds: int) -> Results:
-    """Each round runs every trial once, in a new order. A first round warms up and is dropped."""
-    results: Results = {label: [] for label in trials}
+    return in_rounds({label: partial(_time, trial) for label, trial in trials.items()}, rounds)
+
+
+def in_rounds(samplers: Mapping[str, Callable[[], float]], rounds: int) -> Results:
+    """Each round samples them all, in a new order. A first round warms up and is dropped."""
+    results: Results = {label: [] for label in samplers}
     shuffler = random.Random(0)
     for _ in range(rounds + 1):
-        for label in shuffler.sample(list(trials), len(trials)):
-            trial = trials[label]
-            trial.before()
-            os.sync()  # No trial pays for the one before it.
-            gc.collect()
-            start = trial.clock()
-            trial.timed()
-            results[label].append((trial.clock() - start) * 1000)
-            trial.after()
+        for label in shuffler.sample(list(samplers), len(samplers)):
+            results[label].append(samplers[label]())
     return {label: samples[1:] for label, samples in results.items()}
+
+
+def _time(trial: Trial) -> float:
+    trial.before()
+    os.sync()  # No trial pays for the one before it.
+    gc.collect()
+    start = trial.clock()
+    trial.timed()
+    milliseconds = (trial.clock() - start) * 1000
+    trial.after()
+    return milliseconds
 
 
 def emptied(folder: Path) -> Path:

@@ -1,12 +1,14 @@
-"""Models whose optimizers have taken a step, and Paddle's own way to save and load each."""
+"""Models whose optimizers have taken a step, and how Paddle and safetensors save and load each."""
 
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import paddle
+from safetensors.numpy import load_file, save_file
 
 import ppckpt
+from benchmarks.timing import make_durable
 
 
 class Dygraph:
@@ -39,6 +41,15 @@ class Dygraph:
     def paddle_load(self, prefix: Path) -> None:
         for suffix, part in self.parts.items():
             part.set_state_dict(paddle.load(f"{prefix}.{suffix}"))
+
+    def safetensors_save(self, folder: Path) -> None:
+        for suffix, part in self.arrays().items():
+            save_file(part, folder / suffix)
+        make_durable(folder)
+
+    def safetensors_load(self, folder: Path) -> None:
+        for file in folder.iterdir():
+            self.set_arrays(file.name, load_file(file))
 
 
 class StaticResNet(Dygraph):
@@ -88,13 +99,6 @@ def mostly_frozen() -> Dygraph:
 def small(tensors: int = 10_000) -> Dygraph:
     layers = (paddle.nn.Linear(16, 16) for _ in range(tensors // 2))
     return Dygraph(paddle.nn.Sequential(*layers), None)
-
-
-def one_tensor(rows: int) -> Dygraph:
-    model = paddle.nn.Layer()
-    fill = paddle.nn.initializer.Constant(0.5)
-    model.weight = model.create_parameter([rows, 128], default_initializer=fill)
-    return Dygraph(model, None)
 
 
 WORKLOADS = {

@@ -1,6 +1,5 @@
 """What the trainer needs under `paddle.distributed.launch`."""
 
-import json
 from typing import Any
 
 import paddle
@@ -69,13 +68,3 @@ class GlooOptimizer:
             )
             previous = gradient
         self._optimizer.apply_gradients(pairs)
-
-
-def of_first_rank(key: str, value: Any) -> Any:
-    """Rank 0's value, through the launcher's store, which works in either graph mode."""
-    if distributed.get_world_size() == 1:
-        return value
-    store = paddle.base.core.create_or_get_global_tcp_store()
-    if distributed.get_rank() == 0:
-        store.set(key, json.dumps(value))
-    return json.loads(store.get(key))

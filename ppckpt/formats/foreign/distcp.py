@@ -40,7 +40,8 @@ def read(location: Location, allow: Collection[str]) -> Contents | None:
     finished = [int(match[1]) for match in files if match[1]]
     if not finished:
         raise damaged(location, "its .metadata file, which places the shards, is missing")
-    file = folder.open(f"{int(named[1] or named[2]) if named else max(finished)}.metadata")
+    number = int(named[1] or named[2]) if named else max(finished)
+    file = folder.open(f"{number}.metadata")
     metadata = read_pickle(file, allow=allow, stand_ins=_STAND_INS)
     with parsing(file.name, "its content"):
         tensors = _tensors(folder, metadata, allow)
@@ -55,23 +56,27 @@ def _tensors(folder: Folder, metadata: Any, allow: Collection[str]) -> dict[str,
             return safetensors.read_tensors(file)
         return without_layout(read_pickle(file, allow=allow), file)
 
-    homes: dict[tuple[Any, ...], str] = {}
+    file_of_piece: dict[tuple[Any, ...], str] = {}
     for index, name in metadata["storage_metadata"].items():
-        place = index.value["tensor_key"], tuple(index.value["global_offset"]), _flat(index.value)
-        if 0 not in (index.value.get("local_shape") or ()) or place not in homes:
-            homes[place] = name
+        place = (
+            index.value["tensor_key"],
+            tuple(index.value["global_offset"]),
+            _flat_range(index.value),
+        )
+        if 0 not in (index.value.get("local_shape") or ()) or place not in file_of_piece:
+            file_of_piece[place] = name
     tensors = {}
     for key, entries in metadata["state_dict_metadata"].items():
         pieces = {}  # Replicas share a region.
         for entry in entries:
             offset, shape = map(checked_shape, (entry["global_offset"], entry["local_shape"]))
-            region = Region(offset, shape, _flat(entry))
+            region = Region(offset, shape, _flat_range(entry))
             if not region.size and len(entries) > 1:  # It may share its offset with another.
                 continue
-            home = homes[key, offset, region.flat]
-            piece = shards_in(home).get(key)
+            file_name = file_of_piece[key, offset, region.flat]
+            piece = shards_in(file_name).get(key)
             if not isinstance(piece, Tensor) or piece.shape != region.held_shape:
-                raise ValueError(f"{home} lacks the shard of {key!r} that it lists")
+                raise ValueError(f"{file_name} lacks the shard of {key!r} that it lists")
             pieces[region] = as_paddle_means(piece)
         ends = [[stop for _, stop in region.box] for region in pieces]
         whole = entries[0].get("global_shape") or [max(axis) for axis in zip(*ends)]
@@ -79,7 +84,7 @@ def _tensors(folder: Folder, metadata: Any, allow: Collection[str]) -> dict[str,
     return tensors
 
 
-def _flat(entry: Any) -> tuple[int, int] | None:
+def _flat_range(entry: Any) -> tuple[int, int] | None:
     if not entry.get("is_flattened") or entry.get("flattened_range") is None:
         return None
     start, stop = map(operator.index, entry["flattened_range"])  # They may be NumPy's.

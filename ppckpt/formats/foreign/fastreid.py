@@ -16,7 +16,7 @@ from ppckpt.formats.foreign.sniffing import head, unreadable
 from ppckpt.formats.foreign.tiling import joined
 from ppckpt.storage import Location
 
-_log = logging.getLogger("ppckpt")
+logger = logging.getLogger("ppckpt")
 _SHARD = re.compile(r"softmax_weight_(?:(\d{1,9})_rank_)?(\d{1,6})\.pth")
 _LAST_EPOCH = math.inf  # Its files carry no number.
 
@@ -25,7 +25,7 @@ def read(location: Location, allow: Collection[str]) -> Contents | None:
     named = _parse_name(location.name) if location.is_file() else None
     if named is None and not location.is_dir():
         return None
-    run = _Run(Folder(location.parent if named else location), allow)
+    run = _ShardFiles(Folder(location.parent if named else location), allow)
     if not run.files:
         return None
     if named:
@@ -50,11 +50,16 @@ def read(location: Location, allow: Collection[str]) -> Contents | None:
 
 
 def _parse_name(name: str) -> tuple[float, int] | None:
+    """The epoch and the rank in a file's name, if it is a shard's."""
     match = _SHARD.fullmatch(name)
-    return match and (int(match[1]) if match[1] else _LAST_EPOCH, int(match[2]))
+    if match is None:
+        return None
+    return int(match[1]) if match[1] else _LAST_EPOCH, int(match[2])
 
 
-class _Run:
+class _ShardFiles:
+    """The files of every rank and epoch in one folder."""
+
     def __init__(self, folder: Folder, allow: Collection[str]) -> None:
         self.folder = folder
         self.files: dict[int, dict[float, str]] = {}  # By rank, then by epoch.
@@ -67,7 +72,9 @@ class _Run:
     def value(self, rank: int, epoch: float) -> dict[Any, Any]:
         name = self.files.get(rank, {}).get(epoch)
         if name is None:
-            raise damaged(self.folder.location, f"rank {rank} has no file for {_label(epoch)}")
+            raise damaged(
+                self.folder.location, f"rank {rank} has no file for {_epoch_in_words(epoch)}"
+            )
         if name not in self._values:
             file = self.folder.open(name)
             value = pytorch.read_value(file, self._allow)
@@ -77,6 +84,7 @@ class _Run:
         return self._values[name]
 
     def pointed_epoch(self, rank: int) -> float:
+        """The epoch that a rank's `last_weight_NN` file names, or else its newest."""
         pointer = f"last_weight_{rank:02d}"
         if pointer not in self.folder.entries:
             return max(self.files[rank])
@@ -96,7 +104,7 @@ class _Run:
             with parsing(self.folder.location, f"the file of rank {rank}"):
                 count = value["model"]["weight"].shape[0]
             if counts and not counts[0] - 1 <= count <= counts[-1]:
-                _log.warning(
+                logger.warning(
                     "%s: ignoring rank %d and above, whose classes belong to another run.",
                     self.folder.location,
                     rank,
@@ -112,17 +120,19 @@ class _Run:
             return pointed[0]
         common = set.intersection(*(set(self.files[rank]) for rank in pointed))
         common = {epoch for epoch in common if epoch <= min(pointed.values())}
-        claims = some_of(f"rank {rank}: {_label(epoch)}" for rank, epoch in pointed.items())
+        pointers = some_of(
+            f"rank {rank}: {_epoch_in_words(epoch)}" for rank, epoch in pointed.items()
+        )
         if not common:
-            raise damaged(self.folder.location, f"its ranks share no epoch ({claims})")
-        _log.warning(
+            raise damaged(self.folder.location, f"its ranks share no epoch ({pointers})")
+        logger.warning(
             "%s: the ranks disagree (%s). Using %s, the newest that all of them finished.",
             self.folder.location,
-            claims,
-            _label(max(common)),
+            pointers,
+            _epoch_in_words(max(common)),
         )
         return max(common)
 
 
-def _label(epoch: float) -> str:
+def _epoch_in_words(epoch: float) -> str:
     return "the last epoch" if epoch == _LAST_EPOCH else f"epoch {epoch}"

@@ -1,15 +1,12 @@
 """Weights as model hubs keep them: one file, or several and an index of their keys."""
 
 from collections.abc import Collection
-from typing import Any
 
 from ppckpt.formats.contents import Contents, ParsedContents, Weights
 from ppckpt.formats.errors import parsing
-from ppckpt.formats.foreign import pytorch, safetensors
+from ppckpt.formats.foreign import lone_pickle, pytorch, safetensors
 from ppckpt.formats.foreign.parsing import MAX_HEADER_BYTES, read_json
-from ppckpt.formats.foreign.sniffing import is_paddle_pickle, unreadable
-from ppckpt.formats.paddle_pickle import nested_extras, read_weights
-from ppckpt.formats.pickles.indexed import PickleFile, is_marked
+from ppckpt.formats.foreign.sniffing import unreadable
 from ppckpt.storage import Location
 
 _INDEX = ".index.json"
@@ -27,27 +24,32 @@ _NOT_THE_MODEL = ("optimizer", "master_weights", ".")
 
 
 def read(location: Location, allow: Collection[str]) -> Contents | None:
-    if location.is_dir():
-        names = [name for name in location.list_dir() if not name.startswith(_NOT_THE_MODEL)]
-        groups = ([name for name in names if name.endswith(suffix)] for suffix in _SUFFIXES)
-        group = next(filter(None, groups), [])
-        if len(group) != 1:
-            return None
-        location = location / group[0]
-    if not location.is_file():
+    file = _weights_in(location) if location.is_dir() else location
+    if file is None or not file.is_file():
         return None
-    return (_read_indexed if location.name.endswith(_INDEX) else _read_file)(location, allow)
+    if file.name.endswith(_INDEX):
+        return _read_indexed(file, allow)
+    return _read_file(file, allow)
+
+
+def _weights_in(folder: Location) -> Location | None:
+    """Return the folder's file of the best format, unless it has several of those."""
+    names = [name for name in folder.list_dir() if not name.startswith(_NOT_THE_MODEL)]
+    for suffix in _SUFFIXES:
+        if found := [name for name in names if name.endswith(suffix)]:
+            return folder / found[0] if len(found) == 1 else None
+    return None
 
 
 def _read_indexed(index: Location, allow: Collection[str]) -> Contents:
     with parsing(index, "its weight_map"):
-        homes = read_json(index.read_small(MAX_HEADER_BYTES) or b"")["weight_map"]
+        file_of_key = read_json(index.read_small(MAX_HEADER_BYTES) or b"")["weight_map"]
         names = index.parent.list_dir()
-        if absent := [name for name in homes.values() if name not in names]:
+        if absent := [name for name in file_of_key.values() if name not in names]:
             raise ValueError(f"it lists {absent[0]!r}, which is not in its folder")
-        parts = {name: _read_file(index.parent / name, allow) for name in set(homes.values())}
+        parts = {name: _read_file(index.parent / name, allow) for name in set(file_of_key.values())}
         weights = Weights({})
-        for key, name in homes.items():
+        for key, name in file_of_key.items():
             part = parts[name].weights
             if key not in part.tensors:
                 raise ValueError(f"it lists {key!r} in {name}, which lacks it")
@@ -60,27 +62,7 @@ def _read_indexed(index: Location, allow: Collection[str]) -> Contents:
 
 
 def _read_file(location: Location, allow: Collection[str]) -> Contents:
-    if contents := safetensors.read(location, allow) or pytorch.read(location, allow):
-        return contents
-    file = location.open()
-    if is_paddle_pickle(file) or is_marked(file):
-        return _LonePickle(location.path, PickleFile(file, allow))
-    raise unreadable(file)
-
-
-class _LonePickle(Contents):
-    """One Paddle pickle of weights, whatever its name."""
-
-    def __init__(self, path: str, pickle: PickleFile) -> None:
-        self.path = path
-        self.size = pickle.file.size
-        self._pickle = pickle
-
-    def read_weights(self) -> Weights:
-        return read_weights(self._pickle)
-
-    def extras(self) -> dict[str, Any]:
-        return nested_extras(self._pickle.value, self._pickle.file)
-
-    def verify(self) -> None:
-        self._pickle.verify()
+    for read_format in (safetensors.read, pytorch.read, lone_pickle.read):
+        if contents := read_format(location, allow):
+            return contents
+    raise unreadable(location.open())

@@ -51,7 +51,7 @@ def read(location: Location, allow: Collection[str]) -> Contents | None:
     file = WatchedFile(params.open())
     stored = _read_tensors(file)
     info = _read_info(params + ".info", allow)
-    tensors = _named(stored, params, info)
+    tensors = _with_names(stored, params, info)
     if not any(info.values()):
         weights = Weights(tensors, {name: name for name in tensors}, by_variable=True)
     else:
@@ -61,13 +61,15 @@ def read(location: Location, allow: Collection[str]) -> Contents | None:
 
 
 def _read_variables(location: Location) -> Contents | None:
+    """Read a folder that has a file for each variable."""
     folder = Folder(location)
     tensors: dict[str, Tensor] = {}
     size, broken = 0, []
     for name in folder.files():
         if not _is_raw_tensor((location / name).open()):
             # Notes and programs may lie beside the variables, but a variable is never skipped.
-            broken += [name] if _VARIABLE.fullmatch(name) else []
+            if _VARIABLE.fullmatch(name):
+                broken.append(name)
             continue
         file = folder.open(name)
         tensors[name] = tensor = _read_tensor(file, 0)
@@ -109,6 +111,7 @@ def _read_tensor(file: File, at: int) -> FileTensor:
 
 
 def _find_params(location: Location) -> Location | None:
+    """An export's file of tensors, given its prefix, its folder or any of its files."""
     entry, name = location.stat(), location.name
     if entry is None:
         candidates = [location + _PARAMS]
@@ -159,7 +162,8 @@ def _read_info(location: Location, allow: Collection[str]) -> dict[str, str | No
     return keys
 
 
-def _named(stored: list[Tensor], params: Location, info: Collection[str]) -> dict[str, Tensor]:
+def _with_names(stored: list[Tensor], params: Location, info: Collection[str]) -> dict[str, Tensor]:
+    """Name the tensors after the variables of the program beside them, or else after `info`."""
     stem = params.name.rpartition(".")[0] or params.name
     programs = [f"{stem}.json", f"{stem}.pdmodel"]
     programs = [_OLD_PAIRS[params.name]] if params.name in _OLD_PAIRS else programs
@@ -169,7 +173,8 @@ def _named(stored: list[Tensor], params: Location, info: Collection[str]) -> dic
             f"{params} holds {len(stored)} tensors without names. Put the "
             f"{' or '.join(programs)} that was exported with it in the same folder."
         )
-    for declared in map(_declared, present) if present else [dict.fromkeys(info)]:
+    declarations = map(_read_program, present) if present else [dict.fromkeys(info)]
+    for declared in declarations:
         tensors = dict(zip(sorted(declared), stored))
         if len(declared) == len(stored) and all(
             _fits(declared[name], tensor.shape) for name, tensor in tensors.items()
@@ -188,7 +193,7 @@ def _fits(declared: Shape | None, shape: Shape) -> bool:
     return is_open or declared == shape or {declared, shape} == {(), (1,)}
 
 
-def _declared(location: Location) -> Declared:
+def _read_program(location: Location) -> Declared:
     file = location.open()
     with parsing(file.name, "the program"):
         if file.size > MAX_HEADER_BYTES:

@@ -5,8 +5,6 @@ import re
 from collections.abc import Collection
 from typing import Any
 
-import numpy as np
-
 from ppckpt.formats.contents import Contents, ParsedContents, Weights
 from ppckpt.formats.errors import parsing
 from ppckpt.formats.foreign.parsing import Folder, read_json
@@ -15,8 +13,9 @@ from ppckpt.formats.paddle_pickle import SCHEDULER, as_paddle_means, without_lay
 from ppckpt.formats.pickles.reader import read_pickle
 from ppckpt.storage import Location
 from ppckpt.tensors import ArrayTensor, Tensor
+from ppckpt.tensors import lazy_numpy as np
 
-_log = logging.getLogger("ppckpt")
+logger = logging.getLogger("ppckpt")
 _META = "meta.json"
 _SHARD = re.compile(r"(dist@.*@rank@)(\d{5})(.*)", re.DOTALL)
 
@@ -40,7 +39,7 @@ def _newest_epoch(parent: Folder) -> Folder | None:
     # meta.json is written last, and only a save for training has it.
     finished = next((folder for folder in folders if _META in folder.entries), None)
     if finished is not None and finished is not folders[0]:
-        _log.warning(
+        logger.warning(
             "%s has no %s, so it is unfinished or holds only weights. Using %s.",
             folders[0].location,
             _META,
@@ -99,11 +98,11 @@ def _read_tensors(
             continue
         ranks = range(meta.get("pretrain_world_size", found))
         parts = [read_tensor(f"{start}{rank:05d}{end}") for rank in ranks]
-        tensors[name] = _whole(parts, name, meta.get("num_classes"))
+        tensors[name] = _join_classes(parts, name, meta.get("num_classes"))
     return tensors
 
 
-def _whole(parts: list[Tensor], name: str, classes: Any) -> Tensor:
+def _join_classes(parts: list[Tensor], name: str, classes: Any) -> Tensor:
     tensor = joined(parts, -1, name)
     counts = [part.shape[-1] for part in parts]
     if classes is not None and sum(counts) != classes:

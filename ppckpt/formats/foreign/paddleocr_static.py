@@ -6,10 +6,10 @@ _DB_HEAD_WORDS = re.compile("binarize|thresh")
 
 
 def older_name(variable: str) -> str:
-    """The DB head has words in its names that its ancestor lacked."""
+    """A variable's name in the static model, whose DB head lacks two words of the later names."""
     return _DB_HEAD_WORDS.sub("", variable)
 
 
 def is_older_lstm(key: str) -> bool:
-    """The static LSTM kept its matrices transposed, and its biases in one row."""
+    """Whether the key is the LSTM's, which there has transposed matrices and flat biases."""
     return "encoder_rnn" in key

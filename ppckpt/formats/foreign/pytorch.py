@@ -8,20 +8,20 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from ppckpt.errors import MismatchError
+from ppckpt.formats.bundle import take_apart
 from ppckpt.formats.contents import Contents, ParsedContents, Weights
 from ppckpt.formats.errors import unsupported
 from ppckpt.formats.foreign.parsing import open_file
 from ppckpt.formats.foreign.sniffing import head
-from ppckpt.formats.paddle_pickle import collect, model_key, nested_extras
+from ppckpt.formats.paddle_pickle import collect
 from ppckpt.formats.pickles.allowed import checked_shape
 from ppckpt.formats.pickles.reader import read_pickle
 from ppckpt.storage import File, Location, Span
 from ppckpt.tensors import Array, ComputedTensor, FileTensor, Shape, Tensor, storage_dtype
+from ppckpt.tensors import lazy_numpy as np
 
-_STORAGES = {
+STORAGES = {
     "Float": "float32",
     "Double": "float64",
     "Half": "float16",
@@ -35,7 +35,17 @@ _STORAGES = {
     "ComplexFloat": "complex64",
     "ComplexDouble": "complex128",
 }
-_DTYPES = {*_STORAGES.values(), "float8_e4m3fn", "float8_e5m2", "uint16", "uint32", "uint64"}
+_DTYPES = {
+    *STORAGES.values(),
+    "float8_e4m3fn",
+    "float8_e5m2",
+    "float8_e4m3fnuz",
+    "float8_e5m2fnuz",
+    "float8_e8m0fnu",
+    "uint16",
+    "uint32",
+    "uint64",
+}
 _MAX_MEMBERS = 500_000
 _MAX_DIRECTORY_BYTES = 48 << 20
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
@@ -53,13 +63,20 @@ def read(location: Location, allow: Collection[str]) -> Contents | None:
     value = None if file is None else read_value(file, allow)
     if file is None or value is None:
         return None
-    key = model_key(value)
+    bundle = take_apart(value)
     weights = Weights({}, framework="torch")
-    collect(value if key is None else value[key], weights, file)
-    states = {} if key is None else {name: item for name, item in value.items() if name != key}
+    collect(bundle.weights, weights, file)
+    # The states are all that lies beside the weights, as `torch.load` shows it.
+    beside = {key: item for key, item in value.items() if item is not bundle.weights}
+    states = beside if bundle.model_name else bundle.states
     return ParsedContents(
-        location.path, file.size, weights, None, states, nested_extras(value, file)
+        location.path, file.size, weights, bundle.optimizer, states, bundle.extras
     )
+
+
+def check_archive(file: File) -> bool:
+    """Whether the file is a zip archive, as PyTorch's are. Raises for one that is cut."""
+    return head(file, 4) == b"PK\x03\x04" and bool(_Archive(file).infos)
 
 
 def read_value(file: File, allow: Collection[str]) -> dict[Any, Any] | None:
@@ -166,7 +183,7 @@ _STAND_INS: dict[str, Callable[..., Any] | str] = {
     "torch.Size": checked_shape,
     "torch.device": _device,
     "torch.storage.UntypedStorage": "uint8",
-    **{f"torch.{name}Storage": dtype for name, dtype in _STORAGES.items()},
+    **{f"torch.{name}Storage": dtype for name, dtype in STORAGES.items()},
     **{f"torch.{dtype}": dtype for dtype in _DTYPES},
 }
 

@@ -1,4 +1,4 @@
-"""safetensors: a JSON header, then each tensor's bytes."""
+"""Reads and writes safetensors: a JSON header, and then each tensor's bytes."""
 
 import json
 from collections.abc import Collection, Mapping
@@ -19,7 +19,10 @@ _DTYPES = {
     "BF16": "bfloat16",
     "C64": "complex64",
     "F8_E4M3": "float8_e4m3fn",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
     "F8_E5M2": "float8_e5m2",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F8_E8M0": "float8_e8m0fnu",
     **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
     **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
     **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
@@ -28,6 +31,7 @@ _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 _FRAMEWORKS = {"pt": "torch", "torch": "torch", "pd": "paddle", "paddle": "paddle"}
 # PaddleNLP takes only `format: np`, which tells no framework, so our files name it separately.
 _OUR_FRAMEWORK = "ppckpt_framework"
+_OUR_RECORD = "ppckpt_record."  # Before the name of each part of `Weights.record`.
 
 
 def read(location: Location, allow: Collection[str]) -> Contents | None:
@@ -55,11 +59,17 @@ def _read_weights(file: File) -> Weights:
             or framework_of(tensors)
             or _FRAMEWORKS.get(metadata.get("format", ""), "unknown")
         )
+        record = {
+            name.removeprefix(_OUR_RECORD): part
+            for name, part in metadata.items()
+            if name.startswith(_OUR_RECORD)
+        }
     if framework != "torch":
         for tensor in tensors.values():
             # Paddle hands out bfloat16 as uint16, and its users store that.
-            tensor.dtype = "bfloat16" if tensor.dtype == "uint16" else tensor.dtype
-    return Weights(tensors, framework=framework)
+            if tensor.dtype == "uint16":
+                tensor.dtype = "bfloat16"
+    return Weights(tensors, framework=framework, record=record)
 
 
 def _tensors(file: File, base: int, header: dict[str, Any]) -> dict[str, Tensor]:
@@ -83,7 +93,10 @@ def _tensors(file: File, base: int, header: dict[str, Any]) -> dict[str, Tensor]
 
 
 def write_safetensors(
-    output: Writable, tensors: Mapping[str, Tensor], framework: str = "paddle"
+    output: Writable,
+    tensors: Mapping[str, Tensor],
+    framework: str = "paddle",
+    record: Mapping[str, str] | None = None,
 ) -> None:
     """Stream verified tensors."""
     # With the widest first, every tensor is aligned for readers that map the file.
@@ -102,10 +115,10 @@ def write_safetensors(
             "data_offsets": (end, end + tensor.nbytes),
         }
         end += tensor.nbytes
-    header = {
-        _METADATA: {"format": "pt" if framework == "torch" else "np", _OUR_FRAMEWORK: framework}
-    }
-    text = json.dumps(header | {key: entries[key] for key in tensors}, separators=(",", ":"))
+    metadata = {"format": "pt" if framework == "torch" else "np", _OUR_FRAMEWORK: framework}
+    metadata |= {_OUR_RECORD + name: part for name, part in (record or {}).items()}
+    header = {_METADATA: metadata, **{key: entries[key] for key in tensors}}
+    text = json.dumps(header, separators=(",", ":"))
     text += " " * (-len(text) % 8)
     output.write(len(text).to_bytes(8, "little") + text.encode())
     for key in order:

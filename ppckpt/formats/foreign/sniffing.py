@@ -73,7 +73,7 @@ def is_safetensors(file: File) -> bool:
 
 
 def is_paddle_pickle(file: File) -> bool:
-    """A guess from the first bytes."""
+    """Whether the file starts as a pickle does, and not as one of PyTorch's legacy files."""
     start = head(file, 32)
     # The length of a safetensors header can spell the start of a pickle.
     if _SAFETENSORS.match(start) or re.match(_LEGACY_TORCH, start, re.DOTALL):

@@ -1,5 +1,7 @@
 """The allow-list: our own stand-ins for the few callables that real checkpoints name."""
 
+from __future__ import annotations
+
 import functools
 import importlib
 import math
@@ -9,11 +11,10 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from ppckpt.formats.pickles import limits
 from ppckpt.storage import File
 from ppckpt.tensors import Array, ArrayTensor, ComputedTensor, FileTensor, Tensor, dtype_name
+from ppckpt.tensors import lazy_numpy as np
 
 
 @dataclass

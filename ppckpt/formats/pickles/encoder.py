@@ -3,6 +3,8 @@
 Python's pickler would copy each array, and under NumPy 2 it writes names that NumPy 1 cannot read.
 """
 
+from __future__ import annotations
+
 import functools
 import itertools
 import pickle as op
@@ -12,18 +14,18 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from ppckpt.errors import SaveError
 from ppckpt.formats.checksums import BLOCK_BYTES
 from ppckpt.formats.pickles import limits
 from ppckpt.formats.pickles.allowed import FACTORIES
 from ppckpt.tensors import ArrayTensor, Shape, Tensor, storage_dtype
+from ppckpt.tensors import lazy_numpy as np
 
 # Protocol 2 spells bytes as text, which takes several copies. Past this many, 4 takes over.
 _PROTOCOL_2_BYTES = 256 << 10
 # From this many on, strings are taken for a model's keys, which the next save will repeat.
 _MANY_TEXTS = 64
+_text_header = struct.Struct("<cI").pack
 
 
 @dataclass(frozen=True)
@@ -37,12 +39,13 @@ class Encoded:
 
 
 def encode(
-    value: Any, label: str, *, protocol: int = 4, convert: Callable[[Any], Any] | None = None
+    value: Any, what: str, *, protocol: int = 4, convert: Callable[[Any], Any] | None = None
 ) -> Encoded:
     """Encode plain data, or raise `SaveError` for what the reader would refuse.
 
     `convert` gets each value of an unknown type, and returns it or something to store instead.
-    Protocol 2 is a wish: a value with large arrays gets protocol 4, in which they are streamed.
+    `what` names the value in errors. A value with large arrays gets protocol 4 even if `protocol`
+    is 2, so that they can be streamed.
     """
     encoder = _Encoder(protocol, convert)
     try:
@@ -50,7 +53,7 @@ def encode(
     except _RefusedError as error:
         where = "".join(f"[{key!r}]" for key in reversed(error.path[-8:]))
         raise SaveError(
-            f"{label}{where} cannot be saved: {error}. Convert it to numbers, strings, arrays, "
+            f"{what}{where} cannot be saved: {error}. Convert it to numbers, strings, arrays, "
             "lists or dicts."
         ) from None
     return Encoded(encoder.protocol, [*encoder.opcodes, bytes(encoder.out)], encoder.tensors)
@@ -58,7 +61,7 @@ def encode(
 
 def text(value: str) -> bytes:
     data = value.encode("utf-8", "surrogatepass")
-    return op.BINUNICODE + len(data).to_bytes(4, "little") + data
+    return _text_header(op.BINUNICODE, len(data)) + data
 
 
 def _texts(values: Iterable[str]) -> list[bytes]:
@@ -140,7 +143,7 @@ class _Encoder:
         self.tensors: list[Tensor] = []
         # Room is left for the several values that the reader counts for one of ours.
         self.budget = limits.MAX_VALUES // 2
-        self.spelled_bytes = 0
+        self.inline_bytes = 0
 
     def add(self, value: Any, depth: int) -> None:
         self.spend(1)
@@ -177,8 +180,8 @@ class _Encoder:
             raise _RefusedError("there are too many separate values; an array holds any number")
 
     def protocol_for(self, nbytes: int) -> int:
-        self.spelled_bytes += nbytes
-        if self.spelled_bytes > _PROTOCOL_2_BYTES:
+        self.inline_bytes += nbytes
+        if self.inline_bytes > _PROTOCOL_2_BYTES:
             self.protocol = 4  # What is encoded already means the same in it.
         return self.protocol
 
@@ -202,6 +205,7 @@ class _Encoder:
             self.tensors.append(tensor)
 
     def add_container(self, value: Any, depth: int) -> bool:
+        """Encode a container of a known type. Returns False for any other value."""
         kind = type(value)
         self.spend(3)
         if kind is dict:

@@ -14,7 +14,7 @@ _REMEMBERED_VALUES = 16
 
 
 class Budget:
-    """What is left to spend. Shared references may repeat data, but not without bound."""
+    """How many more values and bytes a pickle may expand to through shared references."""
 
     def __init__(self, file_size: int) -> None:
         self.values = limits.MAX_VALUES
@@ -31,7 +31,7 @@ class Budget:
 
 
 def finished(root: Any, budget: Budget) -> Any:
-    """Replace the reader's placeholders. A shared value costs as much each time that it occurs."""
+    """Replace the reader's placeholders. A shared value is charged for each time it occurs."""
     remembered: dict[tuple[int, int], tuple[Any, int, int]] = {}
 
     def finish(value: Any, depth: int) -> Any:

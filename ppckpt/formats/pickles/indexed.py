@@ -25,6 +25,7 @@ from ppckpt.formats.pickles.reader import read_pickle
 from ppckpt.storage import File, Writable
 from ppckpt.storage.memory import MemoryFile
 from ppckpt.tensors import FileTensor, Shape, bytes_of, storage_dtype, verify
+from ppckpt.tensors.lazy import ITEM_SIZES, item_size
 from ppckpt.tensors.trees import tensors_in
 
 FORMAT_VERSION = 1
@@ -60,23 +61,25 @@ def check_version(version: Any, name: str, newest: int = FORMAT_VERSION) -> None
 def write_indexed(
     output: Writable, encoded: Encoded, save_id: str, meta: Any = None
 ) -> Fingerprint:
-    """Stream a pickle, each tensor from where it lies. `meta` is JSON, seen only by ppckpt."""
+    """Write a pickle without copying large tensors. `meta` is JSON, seen only by ppckpt."""
     writer = checksums.HashingWriter(output, encoded.block_bytes)
     gathered = bytearray(op.PROTO + bytes([encoded.protocol]) + _HEAD)
     written, rows = 0, []
     for opcodes, tensor in zip(encoded.opcodes, encoded.tensors):
-        header, nbytes, row = _described(tensor.dtype, tensor.shape)
+        header, nbytes, row = _header_and_index_row(tensor.dtype, tensor.shape)
         gathered += opcodes
         gathered += header
         rows.append(f"[{written + len(gathered)},{row}]")
-        if nbytes < _GATHER_BYTES and len(gathered) < checksums.BLOCK_BYTES:
-            for chunk in tensor.chunks():
-                gathered.extend(chunk)
-        else:
+        if nbytes >= _GATHER_BYTES or len(gathered) >= checksums.BLOCK_BYTES:
             writer.write(memoryview(gathered))
             for chunk in tensor.chunks():
                 writer.write(bytes_of(chunk))
             written, gathered = written + len(gathered) + nbytes, bytearray()
+        elif tensor.data is not None:
+            gathered += tensor.data
+        else:
+            for chunk in tensor.chunks():
+                gathered.extend(chunk)
         gathered += ARRAY_END
     gathered += encoded.opcodes[-1]
     writer.write(memoryview(gathered))
@@ -97,7 +100,7 @@ def write_indexed(
 
 
 @functools.lru_cache(maxsize=4096)
-def _described(dtype: str, shape: Shape) -> tuple[bytes, int, str]:
+def _header_and_index_row(dtype: str, shape: Shape) -> tuple[bytes, int, str]:
     """A tensor's opening opcodes, its size, and its row in the index but for the offset."""
     nbytes = storage_dtype(dtype).itemsize * math.prod(shape)
     return array_header(dtype, shape, nbytes), nbytes, _compact([dtype, shape])[1:-1]
@@ -180,7 +183,7 @@ class PickleFile:
     def _tensors(self) -> list[FileTensor]:
         tensors, end, file = [], 0, self.file
         for offset, dtype, lengths in self._index["tensors"]:
-            shape, nbytes = _checked_form(dtype, *lengths)
+            shape, nbytes = _checked_shape_and_size(dtype, *lengths)
             if type(offset) is not int or offset < end:
                 raise ValueError("two tensors overlap")
             end = offset + nbytes
@@ -191,7 +194,9 @@ class PickleFile:
 
 
 def checked_dtype(dtype: Any) -> str:
-    if re.fullmatch(r"[a-z]+\d*(_e\dm\d(fn)?)?|[<|][SU][1-9]\d*", dtype):
+    if dtype in ITEM_SIZES:
+        return dtype
+    if re.fullmatch(r"[a-z]+\d*(_e\dm\d(fn|fnuz|fnu)?)?|[<|][SU][1-9]\d*", dtype):
         stored = storage_dtype(dtype)
         if stored.kind in limits.ARRAY_KINDS and stored.itemsize:
             return dtype
@@ -199,9 +204,9 @@ def checked_dtype(dtype: Any) -> str:
 
 
 @functools.lru_cache(maxsize=4096)
-def _checked_form(dtype: str, *lengths: int) -> tuple[Shape, int]:
+def _checked_shape_and_size(dtype: str, *lengths: int) -> tuple[Shape, int]:
     shape = checked_shape(lengths)
-    return shape, storage_dtype(checked_dtype(dtype)).itemsize * math.prod(shape)
+    return shape, item_size(checked_dtype(dtype)) * math.prod(shape)
 
 
 class _OutlineUnpickler(op.Unpickler):

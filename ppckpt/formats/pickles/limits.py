@@ -2,7 +2,7 @@
 
 from typing import Any
 
-import numpy as np
+from ppckpt.tensors import lazy_numpy as np
 
 MAX_DEPTH = 100
 MAX_VALUES = 4_000_000
@@ -15,8 +15,14 @@ MAX_AXES = 32
 MAX_KEY_CHARS = 4096  # Of a weight's key, with those of the dicts around it.
 ARRAY_KINDS = "biufcSU"
 
-_KEY_TYPES = (str, int, float, complex, bytes, type(None), np.generic)
+_KEY_TYPES = (str, int, float, complex, bytes, type(None))
 _MAX_KEY_ITEMS = 64
+
+
+def _is_scalar(item: Any) -> bool:
+    if isinstance(item, _KEY_TYPES):  # Without importing NumPy.
+        return True
+    return isinstance(item, np.generic)
 
 
 def is_plain_key(key: Any) -> bool:
@@ -30,7 +36,7 @@ def is_plain_key(key: Any) -> bool:
         item = pending.pop()
         if type(item) in (tuple, frozenset) and len(item) < _MAX_KEY_ITEMS:
             pending.extend(item)
-        elif not isinstance(item, _KEY_TYPES) or (type(item) is int and item.bit_length() > 64):
+        elif not _is_scalar(item) or (type(item) is int and item.bit_length() > 64):
             return False
         if not pending:
             return True

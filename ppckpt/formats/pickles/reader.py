@@ -27,7 +27,7 @@ _COLLECTIONS = (list, tuple, dict, set)
 _MEMOIZE, _BINGET, _BININT1, _BINUNICODE = op.MEMOIZE + op.BINGET + op.BININT1 + op.BINUNICODE
 _CONSTANTS = {op.NONE: None, op.NEWTRUE: True, op.NEWFALSE: False, op.EMPTY_TUPLE: ()}
 _NUMBERS = {op.BININT: "<i", op.BININT2: "<H", op.BINFLOAT: ">d"}
-_RUNS = {  # The format of the length, and the encoding of what follows.
+_STRINGS = {  # The format of the length, and the encoding of what follows.
     op.SHORT_BINUNICODE: ("<B", "utf-8"),
     op.BINUNICODE: ("<I", "utf-8"),
     op.BINUNICODE8: ("<Q", "utf-8"),
@@ -78,6 +78,8 @@ def read_pickle(
 
 
 class _Machine:
+    """The stack machine that pickle opcodes drive. It reads the file through a small window."""
+
     def __init__(
         self,
         file: File,
@@ -139,7 +141,7 @@ class _Machine:
         raise ValueError(f"it has more than {limits.MAX_STEPS:,} opcodes")
 
     def start_array(self, match: re.Match[bytes]) -> None:
-        """Leaves the machine as taking these opcodes singly would."""
+        """Run the opcodes that start an array in one step, rather than one at a time."""
         memo = self.memo
         arguments = (memo[match[1][0]], (0,), memo[match[2][0]])
         array, shape = _RECONSTRUCT.call(*arguments), _shape(match[3])
@@ -176,7 +178,7 @@ class _Machine:
             self.refill(min(2 * searched + 1, rest))
         return self.take(end + 1 - self.at)[:-1]
 
-    def push_run(self, layout: str, encoding: str | None) -> None:
+    def push_string(self, layout: str, encoding: str | None) -> None:
         size = self.number(layout)
         if size <= (_LONG_TEXT if encoding else _LONG_BYTES):
             data = self.take(size)
@@ -259,7 +261,7 @@ class _Machine:
         self.stack.append(found)
 
     def charge(self, arguments: tuple[Any, ...]) -> None:
-        """A stand-in may copy what it is given, and a pickle can give it the same value again."""
+        """Count a call's arguments against the limits, since a stand-in may copy them."""
         self.copies_left -= len(arguments)
         for argument in arguments:
             if type(argument) is Blob:
@@ -302,6 +304,7 @@ class _Machine:
         self.stack[-1] = self.persistent(self.stack[-1])
 
     def real(self, value: Any) -> Any:
+        """The value with real arrays and no placeholders, as an allowed class expects it."""
         return materialize(finished(value, self.budget))
 
 
@@ -378,8 +381,8 @@ def _actions() -> list[Callable[[_Machine], object] | None]:
         table[code] = lambda m, constant=constant: m.stack.append(constant)
     for code, layout in _NUMBERS.items():
         table[code] = lambda m, layout=layout: m.stack.append(m.number(layout))
-    for code, (layout, encoding) in _RUNS.items():
-        table[code] = lambda m, layout=layout, encoding=encoding: m.push_run(layout, encoding)
+    for code, (layout, encoding) in _STRINGS.items():
+        table[code] = lambda m, layout=layout, encoding=encoding: m.push_string(layout, encoding)
     return [table.get(bytes([code])) for code in range(256)]
 
 

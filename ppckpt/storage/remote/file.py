@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import tempfile
 import threading
 import weakref
@@ -15,7 +14,7 @@ from ppckpt.errors import CheckpointError, ReplacedError
 from ppckpt.storage.base import File, Span, blocks_in
 
 if TYPE_CHECKING:
-    from ppckpt.storage.remote.generic import RemoteStorage
+    from ppckpt.storage.remote.base import RemoteStorage
 
 # Opening fetches this much of the tail: all of a manifest, or the index of one of our pickles.
 _BLOCK_BYTES = 128 << 10
@@ -42,7 +41,8 @@ class RemoteFile(File):
         if stop > self.size:
             raise self.cut_short(stop)
         self.prepare([(offset, stop)])
-        if in_body := max(min(stop, self._body_size) - offset, 0):
+        in_body = max(min(stop, self._body_size) - offset, 0)  # The rest is in the tail.
+        if in_body:
             with self._seeking:
                 self._spool.seek(offset)
                 self._spool.readinto(buffer[:in_body])
@@ -50,21 +50,18 @@ class RemoteFile(File):
         buffer[in_body:] = memoryview(self._tail)[start : start + len(buffer) - in_body]
 
     def prepare(self, spans: Iterable[Span]) -> None:
-        needed = blocks_in(((a, min(b, self._body_size)) for a, b in spans), _BLOCK_BYTES)
+        in_body = ((start, min(stop, self._body_size)) for start, stop in spans)
+        needed = blocks_in(in_body, _BLOCK_BYTES)
         if needed <= self._present:
             return
         with self._downloading:
-            # Neighbouring blocks share a request.
-            groups = itertools.groupby(
-                enumerate(sorted(needed - self._present)),
-                lambda item: (item[1] - item[0], item[1] // _BLOCKS_PER_REQUEST),
-            )
+            runs = _runs_of(sorted(needed - self._present))
             try:
                 if self._spool is None:
                     self._spool = tempfile.TemporaryFile(prefix="ppckpt-")  # noqa: SIM115
                     # A background save may still read it while the interpreter exits.
                     weakref.finalize(self, self._spool.close).atexit = False
-                run_jobs([functools.partial(self._download, [b for _, b in g]) for _, g in groups])
+                run_jobs([functools.partial(self._download, blocks) for blocks in runs])
             except OSError as error:
                 raise CheckpointError(
                     f"{self.name} cannot be downloaded to a temporary file: {error}. Set TMPDIR "
@@ -90,7 +87,10 @@ class RemoteFile(File):
         self._present.update(blocks)
 
     def _read_moved(self, span: Span) -> bytes | None:
-        """A copy gets a new version. But the tail of our files holds the checksum of all of it."""
+        """Read from where the file was to move, if it is there.
+
+        A copy gets a new version, but the tail of our files holds the checksum of all of it.
+        """
         if self._next_path == self.name:
             return None
         tail, size, version = self._storage.tail(self._next_path, _BLOCK_BYTES)
@@ -98,3 +98,14 @@ class RemoteFile(File):
             return None
         self._path, self._version = self._next_path, version
         return self._storage.read(self._next_path, version, *span)
+
+
+def _runs_of(blocks: list[int]) -> list[list[int]]:
+    """Group sorted block numbers, so that neighbours share a request."""
+    runs: list[list[int]] = []
+    for block in blocks:
+        if runs and runs[-1][-1] == block - 1 and block % _BLOCKS_PER_REQUEST:
+            runs[-1].append(block)
+        else:
+            runs.append([block])
+    return runs

@@ -1,102 +1,106 @@
-"""Storage on any fsspec backend. Each request is durable once it is answered.
+"""Storage on any fsspec backend.
 
-A request that got no answer may land at any later time, and must then change nothing. So a file is
-written as a draft, under a name that is never used again, and copied into place: a late write only
-leaves a draft behind, and a late copy finds its source gone. For late deletes, see `remove`.
+Backends differ where fsspec's specification is silent, and some fail without an error. So each
+upload, move and ranged read is checked, and a writer first tries the backend on a file of its own.
 """
 
+import collections
 import contextlib
 import datetime
-import errno
 import functools
 import os
 import posixpath
-import re
-import secrets
 import tempfile
-import time
+import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-from ppckpt.storage.base import Entry, File, Lock, Storage, Writable
-from ppckpt.storage.remote.file import RemoteFile
-from ppckpt.storage.remote.lease import Lease
-from ppckpt.storage.remote.retries import OutageError, Retries, TransientError
+from ppckpt.errors import SaveError
+from ppckpt.storage import trial
+from ppckpt.storage.base import Entry, Location, Writable
+from ppckpt.storage.remote import hidden_failures
+from ppckpt.storage.remote.base import FOLDER, RemoteStorage, Tail, not_found
+from ppckpt.storage.remote.retries import TransientError
+from ppckpt.storage.remote.threads import LastingExecutor, send_in_time
 
 T = TypeVar("T")
-Tail = tuple[bytes, int, object]  # The last bytes, the size of the whole, and its version.
 
-FOLDER = Entry(True, 0, 0.0, None)
-_LATE_SECONDS = 900  # Stores refuse a request whose signature is older.
-DRAFT = re.compile(r"\..+\.([0-9a-f]{8}\.draft|uploading)")
 _MISSING = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
-_LASTING = (PermissionError, FileExistsError, ValueError, TypeError, NotImplementedError)
+_LASTING = (FileExistsError, ValueError, TypeError, NotImplementedError)
+_LASTING_STATUSES = (400, 401, 403, 404)
+# The names that backends give to a file's facts. HDFS's own time is in milliseconds.
 _TIME_FIELDS = ("mtime", "LastModified", "last_modified", "updated", "created")
-_VERSION_FIELDS = ("size", "ETag", "etag", "generation", "ino", *_TIME_FIELDS)
+_HDFS_TIME_FIELD = "modificationTime"
+_ID_FIELDS = ("ETag", "etag", "generation", "ino", "fileId")
+_ENDING_BYTES = 256
+_READ_AHEAD_BYTES = 64 << 10
 
 
-class RemoteStorage(Storage):
-    """The bucket or the host called `root`. Only a missing file is a `FileNotFoundError`."""
+class _Version(NamedTuple):
+    """Tells one content of a file from another."""
 
-    def __init__(self, backend: Any, scheme: str, root: str, options: dict[str, Any]) -> None:
-        self._backend, self._scheme, self._root, self._options = backend, scheme, root, options
-        place = map(options.get, ("endpoint_url", "host", "port", "account_name"))
-        self._server = f"{backend.__name__}{list(place)}"
-        self._retried = Retries()
-        self._by_process: dict[int, Any] = {}
-        self._work_folders: dict[str, str] = {}  # By run, where its lease is.
-        self._abandoned: set[str] = set()  # Drafts that an outage kept us from deleting.
-        self._unsafe_until: dict[str, float] = {}  # Files that a late delete may still hit.
+    size: int
+    facts: object
+    # Some backends give only a size and a time in whole seconds. Our files end in a checksum.
+    ending: bytes | None
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, RemoteStorage) and other._server == self._server
 
-    def __hash__(self) -> int:
-        return hash(self._server)
+class _ListingsOfOneRequest(threading.local, collections.UserDict[str, Any]):
+    """A listing cache for each thread. ossfs and bosfs fail on one that keeps nothing."""
 
-    def canonical(self, path: str) -> str:
-        root, *names = _parts(path) or [""]
-        return "/".join([self._server, root.rpartition("@")[2], *names])
 
-    def open(self, path: str) -> File:
-        return RemoteFile(self, path)
+class FsspecStorage(RemoteStorage):
+    _has_passed_trial = False
+    _has_seen_bucket = False
+
+    @functools.cached_property
+    def has_buckets(self) -> bool:
+        if self._backend.root_marker:
+            return False
+        return "host" not in self._ask(lambda fs: fs.storage_options)
+
+    def check_can_commit(self, path: str) -> None:
+        if self._has_passed_trial:
+            return
+        if fault := trial.find_fault(Location(self, path)):
+            raise SaveError(
+                f"A save to {self._scheme}:// could be lost, because {fault}. Update the package "
+                f"of {self._backend.__name__}, use the store's S3 interface if it has one, or save "
+                "to a disk."
+            )
+        self._has_passed_trial = True
 
     def stat(self, path: str) -> Entry | None:
-        with contextlib.suppress(*_MISSING):
-            return _entry(self._ask(lambda fs: fs.info(self._key(path))))
-        self._check_bucket()
-        return None
+        info = self._info(path)
+        return _entry(info) if info else None
 
     def list_dir(self, path: str) -> dict[str, Entry]:
+        def request(fs: Any) -> list[dict[str, Any]]:
+            try:
+                return fs.ls(key, detail=True) or hidden_failures.confirm_empty(fs, key)
+            except OSError:
+                if fs.isfile(key):  # Arrow's HDFS refuses to list a file.
+                    return []
+                raise
+
         with contextlib.suppress(*_MISSING):
             key = self._key(path)
-            return {
-                posixpath.basename(info["name"].rstrip("/")): _entry(info)
-                for info in self._ask(lambda fs: fs.ls(key, detail=True))
-                if info["name"].strip("/") != key.strip("/")
-            }
-        self._check_bucket()
+            inside = [i for i in self._ask(request) if i["name"].strip("/") != key.strip("/")]
+            if inside:
+                return {posixpath.basename(i["name"].rstrip("/")): _entry(i) for i in inside}
+        self._check_root()
         return {}
 
-    def tail(self, path: str, size: int) -> Tail:
-        if self._abandoned and not self._discard():  # A late copy of ours could overtake the read.
-            raise OutageError("the storage keeps failing")
-        return self._retried(lambda: self._tail(path, size))
-
-    def read(self, path: str, version: object, start: int, stop: int) -> bytes | None:
-        """None if the file is no longer that version."""
-
-        def attempt(fs: Any) -> bytes | None:
-            data = fs.cat_file(self._key(path), start=start, end=stop) if start < stop else b""
-            if _entry(fs.info(self._key(path))).version != version:
+    def read(self, path: str, version: _Version, start: int, stop: int) -> bytes | None:
+        def attempt() -> bytes | None:
+            data = self._read_range(path, start, stop)
+            # The ending is read last, so that it vouches for the data.
+            if version != self._version_of(path):
                 return None
-            if len(data) != stop - start:
-                raise ConnectionError("the answer was cut short")
-            return data
+            return _exactly(data, stop - start)
 
         with contextlib.suppress(FileNotFoundError):
-            return self._ask(attempt)
+            return self._retried(attempt)
         return None
 
     @contextlib.contextmanager
@@ -105,130 +109,25 @@ class RemoteStorage(Storage):
         with tempfile.TemporaryDirectory(prefix="ppckpt-") as folder:
             with open(os.path.join(folder, "spool"), "wb") as spool:
                 yield spool
-            self._publish(path, lambda key: self._send(lambda fs: fs.put_file(spool.name, key)))
 
-    def replace(self, path: str, data: bytes) -> None:
-        self._publish(path, lambda key: self._put(key, data))
+            def put(key: str) -> None:
+                self._send(lambda fs: fs.put_file(spool.name, key))
+                self._check_upload(key, os.path.getsize(spool.name))
 
-    def replace_if(self, path: str, data: bytes, version: object) -> bool:
-        """Write unless the file has changed from `version` (None: absent). False if it has."""
-        entry = self.stat(path)
-        if unchanged := (entry and entry.version) == version:
+            self._publish(path, put)
+
+    def replace_if(self, path: str, data: bytes, version: _Version | None) -> bool:
+        try:
+            current = self._retried(lambda: self._version_of(path))
+        except FileNotFoundError:
+            current = None
+        if current == version:
             self.replace(path, data)
-        return unchanged
-
-    def move(self, source: str, target: str) -> None:
-        if (wait := self._unsafe_until.get(self._key(target), 0) - time.monotonic()) > 0:
-            raise OSError(
-                f"an earlier request to delete {target} got no answer, and this store would still "
-                f"carry it out. Save again in {wait / 60 + 1:.0f} minutes"
-            )
-        self._move(source, target)
-
-    def remove(self, path: str) -> None:
-        """Where a late delete cannot be tied to one version, its name is avoided for a while."""
-
-        def attempt() -> None:
-            try:
-                self._delete_once(self._key(path))
-            except TransientError:
-                self._unsafe_until[self._key(path)] = time.monotonic() + _LATE_SECONDS
-                raise
-
-        with contextlib.suppress(FileNotFoundError):
-            self._retried(attempt)
-
-    def withdraw(self, path: str, placeholder: bytes = b"") -> None:
-        if not self._has_buckets:  # A file server, which takes one connection's requests in order.
-            self._delete(path)
-        elif self.stat(path):
-            self.replace(path, placeholder)
-
-    def remove_tree(self, path: str) -> None:
-        for name, entry in sorted(self.list_dir(path).items()):
-            (self.remove_tree if entry.is_dir else self._delete)(f"{path}/{name}")
-        self._remove_folder(path)
+        return current == version
 
     def make_dirs(self, path: str) -> None:
-        if not self._has_buckets:
+        if not self.has_buckets:
             self._ask(lambda fs: fs.makedirs(self._key(path), exist_ok=True))
-
-    def sync_dir(self, path: str) -> None:
-        return
-
-    def lock(self, path: str) -> Lock:
-        work = posixpath.dirname(path)
-        if self._has_buckets:
-            self._work_folders[f"{posixpath.dirname(work)}/"] = work
-        return Lease(self, path)
-
-    def clear_drafts(self, folder: str) -> None:
-        for name in filter(DRAFT.fullmatch, self.list_dir(folder)):
-            self._delete(f"{folder}/{name}")
-
-    def _publish(self, path: str, put: Callable[[str], object]) -> None:
-        drafts: list[str] = []
-
-        def attempt() -> None:
-            # A name for each attempt, or a late one would bring back the source of a late copy.
-            drafts.append(self._new_draft(path))
-            put(self._key(drafts[-1]))
-
-        try:
-            self._retried(attempt)
-            self._move(drafts[-1], path)
-            drafts.pop()
-        finally:
-            self._discard(*drafts)
-
-    def _new_draft(self, path: str) -> str:
-        """Those of a run's own files go beside its lease, where the next writer looks for them."""
-        for run, work in sorted(self._work_folders.items(), reverse=True):
-            if path.startswith(run) and not path.startswith(f"{work}/"):
-                path = f"{work}/{posixpath.basename(path)}"
-                break
-        return beside(path, f"{secrets.token_hex(4)}.draft")
-
-    def _discard(self, *drafts: str) -> bool:
-        """Delete these drafts and any from before. False if an outage puts that off."""
-        for draft in (*drafts, *self._abandoned):
-            try:
-                self._delete(draft)
-            except OSError as error:
-                if isinstance(error, OutageError):
-                    self._abandoned.update(drafts)
-                    return False
-            self._abandoned.discard(draft)
-        return True
-
-    def _delete(self, path: str) -> None:
-        """For names that are never used again."""
-        with contextlib.suppress(FileNotFoundError):
-            self._retried(lambda: self._delete_once(self._key(path)))
-
-    def _key(self, path: str) -> str:
-        from fsspec.core import strip_protocol
-
-        return strip_protocol(f"{self._scheme}://{'' if self._root else '/'}{self._inside(path)}")
-
-    def _inside(self, path: str) -> str:
-        """A look for `s3://run.pdparams`, beside `s3://run`, must not reach a stranger's bucket."""
-        if _parts(path)[:1] != [self._root] and self._has_buckets:
-            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
-        return "/".join(_parts(path))
-
-    @functools.cached_property
-    def _has_buckets(self) -> bool:
-        return not self._backend.root_marker and "host" not in self._ask(
-            lambda fs: fs.storage_options
-        )
-
-    @property
-    def _client(self) -> Any:
-        """A forked child needs its own, and must not close its parent's by dropping it."""
-        if os.getpid() not in self._by_process:
-            self._by_process.setdefault(os.getpid(), self._connect())
-        return self._by_process[os.getpid()]
 
     def _connect(self) -> Any:
         from fsspec.core import url_to_fs
@@ -238,84 +137,196 @@ class RemoteStorage(Storage):
         fs, _ = url_to_fs(f"{self._scheme}://{self._root}", **uncached)
         if fs.async_impl:
             fs.loop.set_default_executor(LastingExecutor())
+        else:
+            fs.dircache = _ListingsOfOneRequest()
         return fs
 
-    def _tail(self, path: str, size: int) -> Tail:
-        entry = self.stat(path)
-        if entry is None or entry.is_dir:
-            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
-        data = self.read(path, entry.version, max(entry.size - size, 0), entry.size)
-        if data is None:
-            raise TransientError(f"{path} changes while it is read")
-        return data, entry.size, entry.version
+    def _key(self, path: str) -> str:
+        """Only the root is parsed as a URL. In the rest, some backends drop all after a `#`."""
+        names = self._parts_inside_root(path)
+        root = names.pop(0) if self._root and names else ""
+        start = self._backend._strip_protocol(f"{self._scheme}://{root}/x").removesuffix("x")
+        return (start + "/".join(names)).rstrip("/") or "/"
 
-    def _put(self, key: str, data: bytes) -> None:
+    def _info(self, path: str) -> dict[str, Any] | None:
+        with contextlib.suppress(*_MISSING):
+            return self._ask(lambda fs: fs.info(self._key(path)))
+        self._check_root()
+        return None
+
+    def _file_info(self, path: str) -> dict[str, Any]:
+        info = self._info(path)
+        if info is None or info["type"] == "directory":
+            raise not_found(path)
+        return info
+
+    def _version_of(self, path: str) -> _Version:
+        info = self._file_info(path)
+        size, ending = info["size"], None
+        if not _has_id(info):
+            start = max(size - _ENDING_BYTES, 0)
+            ending = self._read_range(path, start, size)[: size - start]
+        return _Version(size, _entry(info).version, ending)
+
+    def _tail_once(self, path: str, size: int) -> Tail:
+        info = self._file_info(path)
+        start = max(info["size"] - size, 0)
+        data = self._read_range(path, start, info["size"])
+        if _entry(self._file_info(path)) != _entry(info):
+            raise TransientError(f"{path} changes while it is read")
+        data = _exactly(data, info["size"] - start)
+        ending = None if _has_id(info) else data[-_ENDING_BYTES:]
+        return data, info["size"], _Version(info["size"], _entry(info).version, ending)
+
+    def _read_range(self, path: str, start: int, stop: int) -> bytes:
+        """Read through the call that the backend is built on.
+
+        In ossfs, bosfs and Arrow's wrapper, `cat_file` gets ranges wrong and `open` does not.
+        """
+        from fsspec.implementations.memory import MemoryFileSystem
+
+        def request(fs: Any) -> bytes:
+            # The readers of a file in memory would share one position.
+            if fs.async_impl or isinstance(fs, MemoryFileSystem):
+                return fs.cat_file(self._key(path), start=start, end=stop)
+            with fs.open(self._key(path), "rb", block_size=_READ_AHEAD_BYTES) as file:
+                file.seek(start)
+                return file.read(stop - start)
+
+        try:
+            return self._send(request) if start < stop else b""
+        except TransientError:
+            self._file_info(path)  # Some backends have no error of their own for a missing file.
+            raise
+
+    def _put_once(self, key: str, data: bytes) -> None:
         self._send(lambda fs: fs.pipe_file(key, data))
+        self._check_upload(key, len(data))
+
+    def _check_upload(self, key: str, size: int) -> None:
+        arrived = self._send(lambda fs: fs.info(key))["size"]
+        if arrived != size:
+            raise TransientError(f"{arrived:,} bytes of {key} arrived, and {size:,} were sent")
 
     def _move(self, source: str, target: str) -> None:
         from fsspec import AbstractFileSystem
 
-        if self._backend.mv is AbstractFileSystem.mv:  # It takes brackets in a name for a pattern.
-            self._ask(lambda fs: fs.cp_file(self._key(source), self._key(target)))
+        size = self._file_info(source)["size"]
+        # In buckets, and in fsspec's own `mv`, brackets in a name are taken for a pattern.
+        if self.has_buckets or self._backend.mv is AbstractFileSystem.mv:
+            self._copy(source, target)
             self._delete(source)
         else:
-            self._ask(lambda fs: fs.mv(self._key(source), self._key(target)))
+            self._retried(lambda: self._rename_once(source, target))
+        arrived = self.stat(target)
+        if arrived is None or arrived.size != size:
+            raise trial.BrokenPromiseError(f"a file that was moved to {target} did not arrive")
+
+    def _copy(self, source: str, target: str) -> None:
+        """Copy on the server, and make sure that an old file has not stayed in the copy's place."""
+        before = self.stat(target)
+        self._ask(lambda fs: fs.cp_file(self._key(source), self._key(target)))
+        if self.stat(target) == before:  # Or both are from the same second.
+            endings = [self.tail(path, _ENDING_BYTES)[:2] for path in (source, target)]
+            if endings[0] != endings[1]:
+                raise trial.BrokenPromiseError(f"a copy did not replace {target}")
+
+    def _rename_once(self, source: str, target: str) -> None:
+        """Rename, unless an attempt whose answer was lost has done so."""
+
+        def has_left() -> bool:
+            try:
+                self._send(lambda fs: fs.mv(self._key(source), self._key(target)))
+            except OSError:
+                if self.stat(source):
+                    raise
+            return self.stat(source) is None
+
+        if has_left():
+            return
+        # HDFS renames no file onto another, and through WebHDFS that is not even an error.
+        with contextlib.suppress(FileNotFoundError):
+            self._delete_once(self._key(target))
+        if not has_left():
+            raise trial.BrokenPromiseError(f"the server did not rename a file to {target}")
 
     def _delete_once(self, key: str) -> None:
-        self._send(lambda fs: fs.rm_file(key))
+        try:
+            self._send(lambda fs: fs.rm_file(key))
+        except TransientError:
+            if not self.has_buckets:
+                # For a missing file, Arrow's HDFS says only that the delete failed.
+                self._check_root()
+                self._send(lambda fs: fs.info(key))
+            raise
 
     def _remove_folder(self, path: str) -> None:
-        if self.stat(path):  # Where folders are real.
+        if self.stat(path):
             self._ask(lambda fs: fs.rmdir(self._key(path)))
+        if not self.has_buckets and self.stat(path):  # WebHDFS's `rmdir` does nothing.
+            self._delete(path)
 
-    def _check_bucket(self) -> None:
-        """A mistyped bucket must not pass for a run that has not started."""
-        if self._has_buckets:
-            try:
-                self._ask(lambda fs: fs.info(self._key(f"{self._scheme}://{self._root}")))
-            except FileNotFoundError:
-                raise OSError(f"the bucket {self._root} does not exist") from None
+    def _check_root(self) -> None:
+        """A mistyped bucket or a dead server must not pass for a run that has not started."""
+        if not self.has_buckets:
+            self._ask(hidden_failures.raise_if_unreachable)
+        elif not self._has_seen_bucket:
+            if not self._ask(lambda fs: hidden_failures.has_bucket(fs, self._root)):
+                raise OSError(f"the bucket {self._root} does not exist")
+            self._has_seen_bucket = True
 
     def _ask(self, request: Callable[[Any], T]) -> T:
         return self._retried(lambda: self._send(request))
 
     def _send(self, request: Callable[[Any], T]) -> T:
-        try:
+        """Make a request once. Each backend has errors of its own, which become `OSError`s."""
+
+        def with_fresh_listings() -> T:
+            self._client.dircache.clear()
             return request(self._client)
-        except _MISSING:
-            raise
-        except Exception as error:  # Each backend has error classes of its own.
-            kind = OSError if isinstance(error, _LASTING) else TransientError
-            raise kind(f"{type(error).__name__}: {error}") from error
 
-
-class LastingExecutor(ThreadPoolExecutor):
-    """Runs jobs inline once Python has stopped its pools, as it does before a last save ends."""
-
-    def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
-        with contextlib.suppress(RuntimeError):
-            return super().submit(fn, *args, **kwargs)
-        future: Future[T] = Future()
         try:
-            future.set_result(fn(*args, **kwargs))
+            return send_in_time(with_fresh_listings)
+        except (*_MISSING, TransientError):
+            raise
         except Exception as error:
-            future.set_exception(error)
-        return future
+            raise _kind_of(error)(f"{type(error).__name__}: {error}") from error
 
 
-def beside(path: str, suffix: str) -> str:
-    folder, name = posixpath.split(path)
-    return f"{folder}/.{name}.{suffix}"
+def _kind_of(error: Exception) -> type[OSError]:
+    if isinstance(error, PermissionError):
+        return PermissionError
+    is_lasting = isinstance(error, _LASTING) or getattr(error, "status", None) in _LASTING_STATUSES
+    return OSError if is_lasting else TransientError
 
 
-def _parts(url: str) -> list[str]:
-    return [part for part in url.partition(":")[2].split("/") if part]
+def _exactly(data: bytes, size: int) -> bytes:
+    if len(data) < size:
+        raise TransientError("the answer was cut short")
+    if len(data) > size:
+        raise trial.BrokenPromiseError(f"a request for {size:,} bytes gave {len(data):,}")
+    return data
+
+
+def _has_id(info: dict[str, Any]) -> bool:
+    return any(info.get(name) for name in _ID_FIELDS)
 
 
 def _entry(info: dict[str, Any]) -> Entry:
     if info["type"] == "directory":
         return FOLDER
-    times = (info.get(name) for name in _TIME_FIELDS)
-    seconds = (t.timestamp() if isinstance(t, datetime.datetime) else t for t in times)
-    modified = next((float(t) for t in seconds if isinstance(t, int | float)), 0.0)
-    return Entry(False, info["size"], modified, tuple(info.get(name) for name in _VERSION_FIELDS))
+    facts = tuple(info.get(name) for name in ("size", *_ID_FIELDS, *_TIME_FIELDS, _HDFS_TIME_FIELD))
+    return Entry(False, info["size"], _modified(info), facts)
+
+
+def _modified(info: dict[str, Any]) -> float:
+    for name in _TIME_FIELDS:
+        time = info.get(name)
+        if isinstance(time, str):
+            with contextlib.suppress(ValueError):
+                time = datetime.datetime.fromisoformat(time.replace("Z", "+00:00"))
+        if isinstance(time, datetime.datetime):
+            return time.timestamp()
+        if isinstance(time, int | float):
+            return float(time)
+    return info.get(_HDFS_TIME_FIELD, 0) / 1000

@@ -32,6 +32,8 @@ class OutageError(OSError):
 
 
 class Retries:
+    """Calls a request until it passes. Just after an outage, it gives up at the first failure."""
+
     _outage_until = 0.0
 
     def __call__(self, request: Callable[[], T]) -> T:
@@ -41,10 +43,14 @@ class Retries:
             try:
                 result = request()
             except TransientError as error:
-                spent = next(attempts) >= _LEAST_ATTEMPTS and time.monotonic() >= started + patience
-                if spent or started < self._outage_until:
+                has_tried_enough = next(attempts) >= _LEAST_ATTEMPTS
+                has_waited_enough = time.monotonic() >= started + patience
+                if (has_tried_enough and has_waited_enough) or started < self._outage_until:
                     self._outage_until = time.monotonic() + min(_OUTAGE_SECONDS, patience)
-                    raise OutageError(f"the storage keeps failing ({error})") from error
+                    raise OutageError(
+                        f"the storage keeps failing ({error}). If its server is only away for a "
+                        "while, raise PPCKPT_RETRY_SECONDS"
+                    ) from error
                 logger.debug("A request failed (%s). Trying again.", error)
                 time.sleep(pause * _jitter.uniform(0.75, 1.25))
                 pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)

@@ -1,53 +1,27 @@
-"""S3, through botocore, with the settings that users give s3fs.
+"""Storage on S3 and on the stores that speak its protocol, through botocore."""
 
-s3fs itself will not do. Its HTTP client sends a request again without telling, which hides that
-the first may still land.
-"""
-
-import base64
 import contextlib
 import errno
 import functools
-import hashlib
 import os
 import secrets
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any
 
-from ppckpt.errors import ConfigError
 from ppckpt.storage.base import Entry, Writable
-from ppckpt.storage.remote import generic
-from ppckpt.storage.remote.generic import FOLDER, LastingExecutor, RemoteStorage, Tail, beside
-from ppckpt.storage.remote.retries import OutageError, TransientError
-from ppckpt.text import decode
+from ppckpt.storage.remote import s3_client
+from ppckpt.storage.remote.base import DRAFT, FOLDER, RemoteStorage, Tail, hidden_beside, not_found
+from ppckpt.storage.remote.retries import OutageError
+from ppckpt.storage.remote.s3_client import DeniedError, RefusedError
+from ppckpt.storage.remote.threads import LastingExecutor, send_in_time
 
 PART_BYTES = 5 << 20  # The least that S3 takes. A part on its way is in memory twice.
 COPY_PART_BYTES = 256 << 20  # One copy should answer well within the read timeout.
 _PARTS_AT_ONCE = 4
-_TRANSIENT_STATUSES = (404, 408, 409, 429, 500, 502, 503, 504)
-_TRANSIENT_CODES = ("BadDigest", "IncompleteBody", "InternalError", "RequestTimeout", "SlowDown")
-# What an answer lacks when it comes from a gateway or a login page, and not from the store.
-_PROOF = {
-    **dict.fromkeys(("get_object", "put_object", "upload_part"), "ETag"),
-    "head_object": "LastModified",
-    "complete_multipart_upload": "ETag",
-    "copy_object": "CopyObjectResult",
-    "upload_part_copy": "CopyPartResult",
-    "create_multipart_upload": "UploadId",
-    "list_objects_v2": "IsTruncated",
-}
-
-
-class _RefusedError(OSError):
-    def __init__(self, message: str, status: int) -> None:
-        super().__init__(message)
-        self.status = status
 
 
 class S3Storage(RemoteStorage):
-    _has_buckets = True
-
     def __init__(self, backend: Any, scheme: str, root: str, options: dict[str, Any]) -> None:
         # Fixed now, so that a later change of the environment cannot redirect a running job.
         endpoint = (
@@ -56,69 +30,39 @@ class S3Storage(RemoteStorage):
             or os.environ.get("AWS_ENDPOINT_URL_S3")
             or os.environ.get("AWS_ENDPOINT_URL")
         )
-        if options.get("session"):
-            raise ConfigError("s3fs's `session` setting cannot be used. Give `profile` instead.")
         super().__init__(backend, scheme, root, {**options, "endpoint_url": endpoint})
         self._extra = dict(options.get("s3_additional_kwargs") or {})
         if options.get("requester_pays"):
             self._extra["RequestPayer"] = "requester"
+        for name in ("SSECustomerAlgorithm", "SSECustomerKey", "SSECustomerKeyMD5"):
+            if name in self._extra:  # A copy must be given its source's key too.
+                self._extra.setdefault(f"CopySource{name}", self._extra[name])
         self._honours_delete_if: bool | None = None
 
-    def _connect(self) -> Any:
-        import botocore.session
-        from botocore.config import Config
+    @property
+    def has_buckets(self) -> bool:
+        return True
 
-        option = self._options.get
-        config = {
-            "connect_timeout": 5,
-            # Else botocore sends aws-chunked bodies, which many stores refuse.
-            "request_checksum_calculation": "when_required",
-            "response_checksum_validation": "when_required",
-            **{
-                k: v
-                for k, v in (option("config_kwargs") or {}).items()
-                if k in Config.OPTION_DEFAULTS
-            },
-            **({"signature_version": botocore.UNSIGNED} if option("anon") else {}),
-            "retries": {"total_max_attempts": 1},
-        }
-        arguments = {
-            "aws_access_key_id": option("key") or option("username"),
-            "aws_secret_access_key": option("secret") or option("password"),
-            "aws_session_token": option("token"),
-            "use_ssl": option("use_ssl", True),
-            **(option("client_kwargs") or {}),
-            "endpoint_url": option("endpoint_url"),
-        }
-        session = botocore.session.Session(profile=option("profile"))
-        return session.create_client("s3", config=Config(**config), **arguments)
+    def _connect(self) -> Any:
+        return s3_client.connect(self._options)
 
     def stat(self, path: str) -> Entry | None:
         with contextlib.suppress(FileNotFoundError):
             if entry := self._head(path):
                 return entry
             # Unlike the answer to HEAD, this one tells a missing bucket from a missing key.
-            page = self._list(path, MaxKeys=1)
-            if not self._key(path) or page.get("Contents") or page.get("CommonPrefixes"):
+            if any(map(_last_name_in, self._pages(path, MaxKeys=1))) or not self._key(path):
                 return FOLDER
         return None
 
     def list_dir(self, path: str) -> dict[str, Entry]:
         entries: dict[str, Entry] = {}
-        tokens: list[str] = []
         with contextlib.suppress(FileNotFoundError):
-            page = self._list(path)
-            while True:
+            for page in self._pages(path):
                 for folder in page.get("CommonPrefixes", ()):
                     entries.setdefault(folder["Prefix"][:-1].rpartition("/")[2], FOLDER)
                 for item in page.get("Contents", ()):
                     entries[item["Key"].rpartition("/")[2]] = _entry(item, item["Size"])
-                if not page["IsTruncated"]:
-                    break
-                if page.get("NextContinuationToken") in (None, *tokens):
-                    raise OSError("the server does not give the rest of a listing")
-                tokens.append(page["NextContinuationToken"])
-                page = self._list(path, ContinuationToken=tokens[-1])
         entries.pop("", None)
         return entries
 
@@ -151,14 +95,17 @@ class S3Storage(RemoteStorage):
                 return True
             except FileNotFoundError:
                 return False
-            except _RefusedError as error:
+            except RefusedError as error:
                 if error.status not in (400, 412, 501):
                     raise
-        return super().replace_if(path, data, version)  # It changed, or the store cannot tell.
+        entry = self._head(path)  # It changed, or the store cannot tell.
+        if is_unchanged := (entry.version if entry else None) == version:
+            self.replace(path, data)
+        return is_unchanged
 
     def copy(self, source: str, target: str) -> None:
         key, origin = self._key(target), {"Bucket": self._root, "Key": self._key(source)}
-        is_draft = generic.DRAFT.fullmatch(source.rpartition("/")[2])  # And so, small.
+        is_draft = DRAFT.fullmatch(source.rpartition("/")[2])  # And so, small.
         size = 0 if is_draft else self._call("head_object", Key=origin["Key"])["ContentLength"]
         if size <= COPY_PART_BYTES:
             self._call("copy_object", Key=key, CopySource=origin)
@@ -169,14 +116,14 @@ class S3Storage(RemoteStorage):
                 for start in range(0, size, step):
                     span = f"bytes={start}-{min(start + step, size) - 1}"
                     add_part("upload_part_copy", CopySource=origin, CopySourceRange=span)
-        except (_RefusedError, OutageError):  # Google's store copies only whole objects.
+        except (RefusedError, OutageError):  # Google's store copies only whole objects.
             try:
                 self._call("copy_object", Key=key, CopySource=origin)
-            except _RefusedError:
+            except RefusedError:
                 super().copy(source, target)
 
     def remove(self, path: str) -> None:
-        """A delete that names its version is harmless when it lands late."""
+        """Delete one version where the store can, since that is harmless when it lands late."""
         if entry := self._head(path):
             if self._has_delete_if(path):
                 self._delete_if(path, entry.version)
@@ -190,14 +137,14 @@ class S3Storage(RemoteStorage):
             super().withdraw(path, placeholder)
 
     def _has_delete_if(self, near: str) -> bool:
-        """Some stores ignore the condition of a delete, and only a trial shows it."""
+        """Whether the store heeds the condition of a delete, which only a trial shows."""
         if self._honours_delete_if is None:
             probe = self._new_draft(near)
             try:
                 etag = self._call("put_object", Key=self._key(probe), Body=b"?")["ETag"]
                 ignored = self._delete_if(probe, f'"{0:032}"')
                 self._honours_delete_if = not ignored and self._delete_if(probe, etag)
-            except _RefusedError:
+            except RefusedError:
                 self._honours_delete_if = False
             finally:
                 self._discard(probe)
@@ -207,14 +154,14 @@ class S3Storage(RemoteStorage):
         try:
             with contextlib.suppress(FileNotFoundError):
                 self._call("delete_object", Key=self._key(path), IfMatch=etag)
-        except _RefusedError as error:
+        except RefusedError as error:
             if error.status != 412:
                 raise
             return False
         return True
 
     def _key(self, path: str) -> str:
-        return self._inside(path).partition("/")[2]
+        return "/".join(self._parts_inside_root(path)[1:])
 
     def _head(self, path: str) -> Entry | None:
         with contextlib.suppress(FileNotFoundError, IsADirectoryError):
@@ -222,21 +169,43 @@ class S3Storage(RemoteStorage):
             return _entry(head, head["ContentLength"])
         return None
 
-    def _list(self, path: str, **arguments: Any) -> Any:
+    def _pages(self, path: str, **arguments: Any) -> Iterator[Any]:
+        """The pages of a folder's listing."""
         prefix = f"{self._key(path)}/".lstrip("/")
-        return self._call("list_objects_v2", Prefix=prefix, Delimiter="/", **arguments)
+        arguments |= {"Prefix": prefix, "Delimiter": "/"}
+        method = "list_objects_v2"
+        position: dict[str, str] = {}
+        earlier_positions: list[dict[str, str]] = []
+        while True:
+            try:
+                page = self._call(method, **arguments, **position)
+            except DeniedError:
+                if position or not self._retried(lambda: self._is_out_of_bounds(prefix)):
+                    raise
+                return
+            yield page
+            if not page["IsTruncated"]:
+                return
+            earlier_positions.append(position)
+            if token := page.get("NextContinuationToken"):
+                position = {"ContinuationToken": token}
+            elif marker := page.get("NextMarker") or _last_name_in(page):
+                # Baidu's store answers in the first version of this call, which pages by marker.
+                method, position = "list_objects", {"Marker": marker}
+            if position in earlier_positions:
+                raise OSError("the server does not give the rest of a listing")
 
-    def _tail(self, path: str, size: int) -> Tail:
+    def _tail_once(self, path: str, size: int) -> Tail:
         try:
             answer = self._request("get_object", Key=self._key(path), Range=f"bytes=-{size}")
-        except _RefusedError as error:
+        except RefusedError as error:
             if error.status != 416:
                 raise
             answer = self._request("get_object", Key=self._key(path))  # Empty, so it has no range.
         whole = answer.get("ContentRange", "").rpartition("/")[2] or len(answer["Body"])
         return answer["Body"], int(whole), answer["ETag"]
 
-    def _put(self, key: str, data: bytes) -> None:
+    def _put_once(self, key: str, data: bytes) -> None:
         self._request("put_object", Key=key, Body=data)
 
     def _move(self, source: str, target: str) -> None:
@@ -251,32 +220,38 @@ class S3Storage(RemoteStorage):
         if name.endswith(".uploading"):
             key = self._key(f"{folder}/{name[1:].removesuffix('.uploading')}")
             # Aborting takes permissions of its own, and a lifecycle rule can stand in for it.
-            with contextlib.suppress(_RefusedError, FileNotFoundError):
+            with contextlib.suppress(RefusedError, FileNotFoundError):
                 for upload in self._call("list_multipart_uploads", Prefix=key).get("Uploads", ()):
                     if upload["Key"] == key:
                         self._call("abort_multipart_upload", Key=key, UploadId=upload["UploadId"])
         super()._delete(path)
 
     def _remove_folder(self, path: str) -> None:
-        with contextlib.suppress(_RefusedError, FileNotFoundError):  # Some servers keep it.
+        with contextlib.suppress(RefusedError, FileNotFoundError):  # Some servers keep it.
             self._call("delete_object", Key=f"{self._key(path)}/")
 
     @contextlib.contextmanager
     def _multipart(self, path: str) -> Iterator[Callable[..., None]]:
-        """It needs no draft, since an upload that has ended takes no more requests."""
+        """Upload in parts. It needs no draft: an upload that has ended takes no more requests."""
         key, token = self._key(path), secrets.token_hex(8)
         parts: list[Future[dict[str, Any]]] = []
 
         def send(number: int, method: str, arguments: dict[str, Any]) -> dict[str, Any]:
             answer = self._call(method, Key=key, UploadId=upload, PartNumber=number, **arguments)
-            return {"PartNumber": number, "ETag": answer.get("CopyPartResult", answer)["ETag"]}
+            facts = answer.get("CopyPartResult", answer)
+            part = {"PartNumber": number, "ETag": facts["ETag"]}
+            # An upload that names an algorithm ends only with each part's checksum.
+            checksum = f"Checksum{self._extra.get('ChecksumAlgorithm', '').upper()}"
+            if checksum in facts:
+                part[checksum] = facts[checksum]
+            return part
 
         def add_part(method: str, **arguments: Any) -> None:
             if len(parts) >= _PARTS_AT_ONCE:
                 parts[-_PARTS_AT_ONCE].result()
             parts.append(pool.submit(send, len(parts) + 1, method, arguments))
 
-        marker = beside(path, "uploading")  # Listings do not show an unfinished upload.
+        marker = hidden_beside(path, "uploading")  # Listings do not show an unfinished upload.
         try:
             self._call("put_object", Key=self._key(marker), Body=b"")
             upload = self._call("create_multipart_upload", Key=key, Metadata={"upload": token})
@@ -298,34 +273,43 @@ class S3Storage(RemoteStorage):
         return self._retried(functools.partial(self._request, method, **arguments))
 
     def _request(self, method: str, **arguments: Any) -> Any:
-        key = arguments.get("Key")
-        if key == "":
+        """Make a request once."""
+        if arguments.get("Key") == "":
             raise IsADirectoryError(errno.EISDIR, "Is a bucket", self._root)
-        if "Body" in arguments:  # The one checksum that every store takes, and Object Lock needs.
-            digest = hashlib.md5(arguments["Body"], usedforsecurity=False).digest()
-            arguments["ContentMD5"] = decode(base64.b64encode(digest))
+
+        def send() -> Any:
+            return s3_client.send(lambda: self._client, method, self._root, arguments, self._extra)
+
         try:
-            meta = self._client.meta
-            known = meta.service_model.operation_model(meta.method_to_api_mapping[method])
-            extra = {k: v for k, v in self._extra.items() if k in known.input_shape.members}
-            answer = getattr(self._client, method)(Bucket=self._root, **extra | arguments)
-            if "Body" in answer:
-                answer["Body"] = answer["Body"].read()
-        except Exception as error:
-            raise _translated(error, f"s3://{self._root}/{key or ''}") from error
-        kind = answer["ResponseMetadata"]["HTTPHeaders"].get("content-type", "")
-        if "directory" in kind and method in ("get_object", "head_object"):
-            raise IsADirectoryError(errno.EISDIR, "Is a directory", key)
-        # Some stores call every answer HTML, so the label alone shows nothing.
-        is_page = method == "head_object" or b"<" in answer.get("Body", b"")[:512]
-        is_page &= ".htm" not in str(key).lower()
-        is_page |= method == "delete_object" and answer["ResponseMetadata"]["HTTPStatusCode"] != 204
-        if (is_page and "html" in kind) or answer.get(_PROOF.get(method, "ResponseMetadata")) in (
-            None,
-            {},
-        ):
-            raise TransientError("the answer is a web page, or otherwise not from an S3 server")
-        return answer
+            return send_in_time(send)
+        except RefusedError as error:
+            is_denied_read = error.status == 403 and method in ("head_object", "get_object")
+            if is_denied_read and self._is_absent_or_out_of_bounds(arguments["Key"]):
+                raise not_found(f"s3://{self._root}/{arguments['Key']}") from error
+            raise
+
+    def _is_absent_or_out_of_bounds(self, key: str) -> bool:
+        """Whether a key that we may not read can count as absent."""
+        try:
+            page = self._request("list_objects_v2", Prefix=key, MaxKeys=1)
+        except DeniedError:  # Unlike the answer to HEAD, any other refusal of this names its cause.
+            return self._is_out_of_bounds(key)
+        return all(item["Key"] != key for item in page.get("Contents", ()))
+
+    def _is_out_of_bounds(self, key: str) -> bool:
+        """Whether this denied key lies outside the user's folders, of which one can be listed.
+
+        Credentials for `run/*` are denied `run`, `run.pdparams` and the folder above, where a
+        reader looks too.
+        """
+        prefixes = [f"{self._key(url)}/".lstrip("/") for url in list(self.named_urls)]
+        if key.startswith(tuple(prefixes)):
+            return False
+        for prefix in prefixes:
+            with contextlib.suppress(DeniedError):
+                self._request("list_objects_v2", Prefix=prefix, MaxKeys=1)
+                return True
+        return False
 
 
 class _Parts:
@@ -352,29 +336,11 @@ class _Parts:
         self._begin()("upload_part", Body=body)
 
 
-def _translated(error: Exception, url: str) -> OSError:
-    from botocore import exceptions as boto
-
-    if not isinstance(error, boto.ClientError):
-        # Of botocore's own errors, the rest are about settings and credentials.
-        passing = boto.ConnectionError, boto.HTTPClientError, boto.IncompleteReadError
-        lasting = boto.BotoCoreError, ValueError, TypeError, NotImplementedError
-        if isinstance(error, lasting) and not isinstance(error, passing):
-            return _RefusedError(str(error), 0)
-        return TransientError(str(error)[:200] or type(error).__name__)
-    code, said = (error.response.get("Error", {}).get(part, "") for part in ("Code", "Message"))
-    status = error.response["ResponseMetadata"].get("HTTPStatusCode", 0)
-    # Any other bare 404 was cut short, or comes from something that is not S3.
-    is_head = error.operation_name == "HeadObject"
-    if code in ("NoSuchKey", "NoSuchUpload") or (code == "404" and is_head):
-        return FileNotFoundError(errno.ENOENT, "No such object", url)
-    if code == "NoSuchBucket":
-        return OSError(f"the bucket {url.split('/')[2]} does not exist")
-    message = f"the server answered {code}: {said}".rstrip(". ")
-    if status in _TRANSIENT_STATUSES or code in (*_TRANSIENT_CODES, "XAmzContentSHA256Mismatch"):
-        return TransientError(message)
-    advice = " (check the credentials and the bucket's policy)" if status in (401, 403) else ""
-    return _RefusedError(message + advice, status)
+def _last_name_in(page: Any) -> str | None:
+    """A file's if there is one, since some servers put folders from beyond the cut on a page."""
+    files = [item["Key"] for item in page.get("Contents", ())]
+    folders = [folder["Prefix"] for folder in page.get("CommonPrefixes", ())]
+    return max(files or folders, default=None)
 
 
 def _entry(fields: dict[str, Any], size: int) -> Entry:

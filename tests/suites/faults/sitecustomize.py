@@ -7,7 +7,9 @@ moment before that file is put in place. Each step appends a byte to the file ST
 import os
 import signal
 import sys
+import time
 
+import psutil
 import wrapt
 from cpu_scaler import on_a_gpu
 
@@ -17,7 +19,11 @@ steps = 0
 
 
 def stop():
-    if STOP[0] == "SIGTERM" and "PADDLE_TRAINER_ID" not in os.environ:
+    if STOP[0] == "SIGTERM-to-run":  # To `ppckpt run` alone, which is above this process.
+        above = psutil.Process().parents()
+        next(each for each in above if each.cmdline()[1:4] == ["-m", "ppckpt", "run"]).terminate()
+        time.sleep(1)
+    elif STOP[0] == "SIGTERM" and "PADDLE_TRAINER_ID" not in os.environ:
         os.killpg(0, signal.SIGTERM)  # As a scheduler does: the loader's workers get it too.
     else:
         os.kill(os.getpid(), getattr(signal, STOP[0]))
@@ -56,9 +62,25 @@ def count_steps(paddle):
     paddle.Tensor.backward, paddle.static.Executor.run = counted_backward, counted_run
     paddle.amp.grad_scaler._dygraph_tracer = on_a_gpu
     paddle.distributed.ParallelEnv._device_id = 0  # CPU ranks lack it, and PaddleClas reads it.
-    if "startup" not in os.environ["PYTHONPATH"]:  # Unaided, the static trainer needs CUDA.
+    if "PPCKPT_RUN" not in os.environ:  # Unaided, the static trainer needs CUDA.
         paddle.device.cuda.max_memory_reserved = paddle.device.cuda.max_memory_allocated = int
 
 
 if STOP[1:2] == ["save"]:
     sys.addaudithook(on_event)
+
+
+@wrapt.when_imported("ppdet.engine.trainer")
+def score_by_weights(module):
+    """With BEST naming a file of weights, those score 0.9 and any others 0.1."""
+    if "BEST" not in os.environ:
+        return
+    evaluate, best = module.Trainer._eval_with_loader, module.paddle.load(os.environ["BEST"])
+
+    def evaluate_weights(trainer, loader):
+        weights = trainer.model.state_dict()
+        score = 0.9 if all((best[key] == weights[key]).all() for key in best) else 0.1
+        trainer._metrics[0].get_results = lambda: {"bbox": [score]}
+        evaluate(trainer, loader)
+
+    module.Trainer._eval_with_loader = evaluate_weights

@@ -1,0 +1,1 @@
+"""Every position in the training data, and the seeds that make it repeatable."""

@@ -1,0 +1,1 @@
+"""How outside projects name and lay out their checkpoints, as data."""

@@ -1,0 +1,1 @@
+"""Weights apart from any live model: their keys, their layout in PyTorch, and their labels."""
