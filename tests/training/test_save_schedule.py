@@ -16,6 +16,8 @@ from ppckpt import ConfigError, SaveSchedule, seed_step
 @pytest.fixture(autouse=True)
 def restore_handlers():
     handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGINT)}
+    # A shell starts its background jobs with SIGINT ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     yield
     for number, handler in handlers.items():
         signal.signal(number, handler or signal.SIG_DFL)
