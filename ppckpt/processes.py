@@ -36,6 +36,11 @@ def is_running(pid: int) -> bool:
         return psutil.pid_exists(pid)
 
 
+def is_linux_thread(thread_id: int) -> bool:
+    """Whether Linux still lists this thread in this process. It is False on other systems."""
+    return sys.platform == "linux" and os.path.exists(f"/proc/self/task/{thread_id}")
+
+
 def ancestors() -> list[int]:
     """The ids of this process's parent, of that one's parent, and so on."""
     import psutil

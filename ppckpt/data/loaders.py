@@ -19,7 +19,7 @@ import numpy as np
 import paddle
 from paddle.io.dataloader.collate import default_convert_fn
 
-from ppckpt.data import thread_generators
+from ppckpt.data import loader_threads, thread_generators
 from ppckpt.data.orders import GENERATOR_TYPES, Order, Orders
 from ppckpt.data.seeds import seed_globals, seed_of
 from ppckpt.data.thread_generators import ThreadGenerators
@@ -54,6 +54,7 @@ class Passes:
         self.orders = Orders(loader, first) if is_repeatable(loader) else None
         self.before_batch: Callable[[int, int], None] | None = None
         self._may_overlap = True
+        loader_threads.wait_at_forks()
 
     def batches(self, number: int, skip: int, seed: int) -> Batches:
         """Yield pass `number` without its first `skip` batches."""

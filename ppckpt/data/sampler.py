@@ -79,8 +79,9 @@ class ResumableBatchSampler:
         self._tracking = self._is_saved = self._just_restored = self._left_early = False
         self._stream = None
         if "paddle" in sys.modules:  # A dataset of Paddle's cannot exist otherwise.
-            from ppckpt.data import streams
+            from ppckpt.data import loader_threads, streams
 
+            loader_threads.wait_at_forks()
             _pass_seeds_through_subsets()
             if streams.is_stream(dataset):
                 self._stream = streams.followed(dataset) or streams.Stream(dataset)

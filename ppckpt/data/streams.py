@@ -22,7 +22,7 @@ import xxhash
 from paddle.io import DataLoader, IterableDataset, get_worker_info
 from paddle.io.dataloader import collate, dataloader_iter
 
-from ppckpt.data import thread_generators
+from ppckpt.data import loader_threads, thread_generators
 from ppckpt.data.loaders import objects_in
 from ppckpt.data.sampler import warn_of_other_epoch
 from ppckpt.data.thread_generators import ThreadGenerators
@@ -108,6 +108,7 @@ class Stream:
         self._reader: Any = None
         self._restored = self._saved_since_left = self._left_early = False
         self._only_looked = False  # The loop that resumed took one batch, and nothing was saved.
+        loader_threads.wait_at_forks()
 
     @property
     def dataset(self) -> Any:
