@@ -61,18 +61,17 @@ class Popen(subprocess.Popen):
             pipes = details[9:15]  # Both ends for stdin, stdout and stderr, or -1.
             child_ends = pipes[0], pipes[3], pipes[5]
             streams = [number if end == -1 else end for number, end in enumerate(child_ends)]
-            self.pid, self._status = self._fork(make_request(command, self._options), streams)
+            self.pid, self._parent = self._fork(make_request(command, self._options), streams)
             self._close_pipe_fds(*pipes)
 
         def _fork(self, request, streams):
-            reader, writer = os.pipe()
-            with tempfile.TemporaryFile() as file:
+            parent, theirs = multiprocessing.Pipe()
+            with theirs, tempfile.TemporaryFile() as file:
                 pickle.dump(tuple(request), file)
                 file.seek(0)
-                socket.send_fds(_server_for(request.env), [b"."], [file.fileno(), writer, *streams])
-            os.close(writer)
-            status = io.FileIO(reader)
-            return _read_number(status), status
+                descriptors = [file.fileno(), theirs.fileno(), *streams]
+                socket.send_fds(_server_for(request.env), [b"."], descriptors)
+            return parent.recv(), parent
 
         def poll(self):
             with contextlib.suppress(subprocess.TimeoutExpired):
@@ -81,10 +80,12 @@ class Popen(subprocess.Popen):
         def wait(self, timeout=None):
             if self.returncode is None:
                 seconds = None if timeout is None else max(timeout, 0)
-                if not multiprocessing.connection.wait([self._status], seconds):
+                if not self._parent.poll(seconds):
                     raise subprocess.TimeoutExpired(self.args, timeout)
-                with self._status:
-                    self.returncode = _read_number(self._status)
+                with self._parent:
+                    assert self._parent.recv() == "ended"
+                    self._parent.send("reap")
+                    self.returncode = self._parent.recv()
             return self.returncode
 
 
@@ -115,16 +116,6 @@ def make_request(command, options):
     )
 
 
-def _read_number(pipe):
-    data = pipe.read(4)
-    assert data, "The fork server died"
-    return int.from_bytes(data, "little", signed=True)
-
-
-def _write_number(descriptor, number):
-    os.write(descriptor, number.to_bytes(4, "little", signed=True))
-
-
 def _server_for(env):
     at_start = frozenset(item for item in env.items() if item[0].startswith(_READ_AT_START))
     if at_start not in _servers:
@@ -149,11 +140,11 @@ def _serve():
     while descriptors := socket.recv_fds(requests, 1, 5)[1]:
         if os.fork() == 0:
             requests.close()
-            request_file, status, *streams = descriptors
+            request_file, test, *streams = descriptors
             with open(request_file, "rb") as file:
                 request = Request(*pickle.load(file))
-            _fork_and_report(status, streams)
-            return request._replace(env=request.env | set_by_paddle), streams, status
+            ready = _fork_and_report(multiprocessing.connection.Connection(test), streams)
+            return request._replace(env=request.env | set_by_paddle), streams, ready
         for descriptor in descriptors:
             os.close(descriptor)
         with contextlib.suppress(ChildProcessError):
@@ -162,15 +153,27 @@ def _serve():
     sys.exit()
 
 
-def _fork_and_report(status, streams):
-    """Return in a new child. Its parent stays to report how it ends, which only a parent learns."""
+def _fork_and_report(test, streams):
+    """Return in a new child, with a pipe to close once the test may signal it.
+
+    Its parent stays to report how it ends, which only a parent learns.
+    """
+    reader, writer = os.pipe()
     pid = os.fork()
     if pid == 0:
-        return
+        test.close()
+        os.close(reader)
+        return writer
     try:
-        for descriptor in streams:
+        for descriptor in (writer, *streams):
             os.close(descriptor)
-        _write_number(status, os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+        os.read(reader, 1)
+        test.send(pid)
+        # As with `subprocess`, a child that has ended keeps its id until the test waits for it.
+        os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
+        test.send("ended")
+        test.recv()
+        test.send(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
     finally:
         os._exit(0)
 
@@ -232,12 +235,10 @@ def execute(arguments):
 
 
 if __name__ == "__main__":
-    _request, _streams, _status = _serve()
+    _request, _streams, _ready = _serve()
     become(_request, _streams)
     if sys.modules["paddle"].__version__.startswith("2."):
         _skip_native_exit_handlers()
-    # Only now may the test signal the child or its process group.
-    _write_number(_status, os.getpid())
-    os.close(_status)
+    os.close(_ready)
     sys.modules["forked_python"] = sys.modules["__main__"]
     execute(_request.arguments)

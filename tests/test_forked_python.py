@@ -4,8 +4,10 @@ import os
 import signal
 import subprocess
 import sys
+import time
 
 import forked_python
+import psutil
 import pytest
 
 pytestmark = pytest.mark.slow
@@ -52,3 +54,14 @@ def test_a_child_can_be_waited_for_and_killed_with_its_group():
         os.killpg(child.pid, signal.SIGKILL)
         assert child.communicate(timeout=60) == (b"", None)
     assert child.returncode == -signal.SIGKILL
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux forks its children")
+def test_a_child_that_ended_can_be_signalled_until_it_is_waited_for():
+    with forked_python.Popen(["-c", "exit(3)"], start_new_session=True) as child:
+        process = psutil.Process(child.pid)
+        while process.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(0.01)
+        time.sleep(0.2)  # Time for anybody who would reap it too early.
+        os.killpg(child.pid, signal.SIGTERM)
+        assert child.wait(60) == 3 and not process.is_running()
