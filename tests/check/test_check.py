@@ -154,10 +154,10 @@ def test_every_rank_is_compared_under_the_launcher():
 
 def test_a_new_python_is_probed_from_its_start_and_its_workers_are_ended():
     me = psutil.Process()
-    before = me.children(recursive=True)
+    before = set(me.children(recursive=True))
     report = run("check", *QUICK, sys.executable, JOBS, "loop", "workers", "dropout").json
     assert report["verdict"] == "exact"
-    assert me.children(recursive=True) == before
+    assert set(me.children(recursive=True)) <= before  # Those of earlier tests may have gone.
 
 
 STRAYS = """
