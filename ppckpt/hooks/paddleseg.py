@@ -21,6 +21,8 @@ from ppckpt.runs.lookup import open_checkpoint
 from ppckpt.runtime import trainers
 from ppckpt.storage import locate
 
+logger = logging.getLogger("ppckpt")
+
 _NAME = "PaddleSeg"
 
 TRAIN = Contract(
@@ -43,6 +45,7 @@ EXPORT = Contract(arguments="args model", globals="SegBuilder")
 _PROJECT = dataclasses.replace(known.PADDLE_SEG, states_suffix=layouts.CLAS_STATES)
 _EVALUATING_FILES = ("val.py", "predict.py", "analyse.py")
 _BEST = "best_model"
+_BEST_AVERAGE = "ema_best_model"
 _BEST_VARIABLES = (
     "best_mean_iou",
     "best_model_iter",
@@ -72,7 +75,7 @@ def hook_export(module: ModuleType) -> None:
 def _export(export: Any, *args: Any, **kwargs: Any) -> Any:
     """Check the weights against the model that `export` builds for them."""
     if why := EXPORT.unmet(export):
-        logging.getLogger("ppckpt").warning("The export's weights are not checked: %s.", why)
+        logger.warning("The export's weights are not checked: %s.", why)
         return export(*args, **kwargs)
     given = patching.arguments_of(export, *args, **kwargs).arguments
     if given["model"] is not None:  # The trainer exports what it has trained.
@@ -194,6 +197,11 @@ class _SegLoop(Loop):
         extras = {"ema": ema, "scaler": variables.get("scaler")}
         optimizer = variables.get("optimizer")
         resumed = self.start_trainer(self._model, optimizer, extras, self._loader, [self])
+        if ema is not None and self.settings.mirror_dir and self.ranks.rank == 0:
+            logger.warning(
+                "%s is no checkpoint, so the mirror does not get it. Copy it yourself.",
+                self.folder.path / _BEST_AVERAGE,
+            )
         if resumed is None:
             return
         if ema is not None and not (locate(resumed.path).parent / "ema_model.pdparams").is_file():
@@ -224,11 +232,23 @@ class _SegLoop(Loop):
             self._variables.set_state_dict({score_name: score, step_name: best.step or -1})
 
     def _keep_best_average(self) -> None:
-        file = self.folder.path / "ema_best_model" / "ema_model.pdparams"
+        """Make the best average that is on disk the one to beat."""
+        names = "best_ema_mean_iou", "best_ema_model_iter"
+        file = self.folder.path / _BEST_AVERAGE / "ema_model.pdparams"
         # Only rank 0 keeps the best scores, but every rank takes part in an evaluation.
-        is_unscored = self.ranks.rank > 0 or self._variables.get("best_ema_mean_iou") < 0
-        if all(self.ranks.gather(bool(is_unscored and file.exists()))):
-            self._unscored["best_ema_mean_iou"] = open_checkpoint(file)
+        exists, has_score, is_rolled_back = self.ranks.gather(
+            (file.exists(), self._variables.get(names[0]) >= 0, self._folder_has_later_steps())
+        )[0]
+        if exists and (is_rolled_back or not has_score):
+            self._keep_best(open_checkpoint(file), *names)
+        elif has_score and not exists:
+            if self.ranks.rank == 0:
+                logger.warning("%s is gone. The next evaluation saves a new one.", file.parent)
+            self._variables.set_state_dict(dict.fromkeys(names, -1))
+
+    def _folder_has_later_steps(self) -> bool:
+        files = self.folder.path.glob("iter_*/model.pdparams")
+        return any((layouts.counted_in(file.parent.name)[1] or 0) > self.step for file in files)
 
     def _evaluate(self, model: Any, *args: Any, **kwargs: Any) -> Any:
         """At the first evaluation, find the scores of best models that were saved without one."""

@@ -121,7 +121,7 @@ def _check_companion(location: Location, suffix: str, allow: Collection[str]) ->
     file = location.open_if_present()
     if file is None:
         return
-    if suffix in (*layouts.EXTRA_FILES, layouts.STUDENT):
+    if suffix in (*layouts.EXTRA_FILES, layouts.STUDENT, f"./{layouts.AVERAGES_SCORES}"):
         tensors_in(PickleFile(file, allow).value)
     elif suffix in (layouts.SCORES_FILE, ".json"):
         with parsing(location, "its JSON"):
@@ -257,7 +257,7 @@ class CheckpointFiles(Contents):
             return file if b'"base_code"' in file.read(0, min(file.size, 64)) else None
         if file and suffix != layouts.WEIGHTS and suffix.endswith(layouts.WEIGHTS):
             name = layouts.file_name(self.prefix.name, suffix).removesuffix(layouts.WEIGHTS)
-            if any((self.prefix.parent / name + own).is_file() for own in layouts.OWN_FILES):
+            if any((self.prefix.parent / own).is_file() for own in layouts.own_files(name)):
                 return None
         return file
 

@@ -318,7 +318,7 @@ class Listing:
 
 def _stands_alone(name: str, files: Mapping[str, FileStatus], has_owner: bool) -> bool:
     """Whether `name.pdparams` is a checkpoint, and not a further file or a part of another one."""
-    if any(name + suffix in files for suffix in layouts.OWN_FILES):
+    if any(file in files for file in layouts.own_files(name)):
         return True
     part = _PART_OF_A_MODEL.fullmatch(name)
     return not has_owner and not (part and f"{part[1]}{layouts.WEIGHTS}.index.json" in files)

@@ -25,6 +25,12 @@ LAYOUTS = {
         "iter_#/model.pdparams iter_#/model.pdopt iter_#/ema_model.pdparams",
         (2, None),
     ),
+    "seg with scores": (
+        "iter_#",
+        "iter_#/model.pdparams iter_#/model.pdopt iter_#/model.pdstates iter_#/ema_model.pdparams "
+        "iter_#/ema_model.pdstates",
+        (2, None),
+    ),
     "detection": ("#", "#.pdparams #.pdopt #.pdema", (None, 3)),
     "model": ("#", "#.pdparams #.pdopt #.pdscaler", (None, 3)),
     "science": (

@@ -127,6 +127,27 @@ def test_the_trainers_own_best_stays_and_a_new_folder_gets_one(data, stock, tmp_
     assert all((tmp_path / "new" / name).exists() for name in before)
 
 
+def test_the_average_resumes_from_a_checkpoint_that_has_its_scores_too(data, stock, tmp_path):
+    own = shutil.copytree(stock / "iter_6", tmp_path / "iter_6")
+    (own / "ema_model.pdstates").write_bytes(pickle.dumps({"mIoU": 0.5, "iter": 6}))
+    assert train(data, "plain", tmp_path, flags=["--auto-resume"]).steps == 6
+    assert_same_weights(stock / RESULT[2], tmp_path / RESULT[2])
+
+
+def test_the_best_average_outlives_a_rollback_and_is_replaced_if_it_is_gone(data, tmp_path):
+    def go_back(step):
+        options = {"resume_model": str(tmp_path / f"iter_{step}"), "iters": step + 1}
+        return train(data, "plain", tmp_path, options | {"save_interval": 1})
+
+    train(data, "plain", tmp_path, {"save_interval": 1, "keep_checkpoint_max": 20})
+    best = tmp_path / RESULT[4]
+    before = best.read_bytes()
+    go_back(1)
+    assert best.read_bytes() == before
+    shutil.rmtree(best.parent)
+    assert "ema_best_model is gone" in go_back(12).log and best.exists()
+
+
 def test_visualdl_shows_one_whole_curve(data, tmp_path):
     options, how = {"use_vdl": True}, {"flags": RESUMING}
     train(data, "plain", tmp_path, options, hooks=False, stop="SIGKILL step 6", status=KILLED)
