@@ -89,6 +89,10 @@ class BaseLoop(contextlib.ExitStack):
         """Return the states for a save that was queued with none."""
         return {"epoch": self.epoch, "global_step": self.step}
 
+    def main_indicator(self) -> str | None:
+        """Return the metric by which the loop itself chooses its best, for the run to record."""
+        return None
+
     def seed_step(self) -> None:
         """Seed the global generators for the step that is about to begin."""
         seed_globals(seed_of(self._seed_of_pass, self.step))
@@ -295,6 +299,7 @@ class BaseLoop(contextlib.ExitStack):
     def write_checkpoint(self, names: list[str], states: Mapping[str, Any]) -> None:
         """Write one checkpoint under these names, in the background if the keys say so."""
         arguments: Any = {"step": self.step, "metrics": self.scores, "states": states}
+        arguments["main_indicator"] = self.main_indicator()
         on_saved = self.when_saved()
         if self.settings.async_save:
             saving = self._session.save_async(self._job, names, **arguments)
@@ -320,8 +325,9 @@ class BaseLoop(contextlib.ExitStack):
     def set_state_dict(self, state: Mapping[str, Any]) -> None:
         self.epoch, self.batch, self.step, self._length, self._seed = state["position"]
         self._scores = state["scores"]
-        for name in self.parts.keys() & state["parts"].keys():
-            self.parts[name].set_state_dict(state["parts"][name])
+        for name, part in self.parts.items():
+            if name in state["parts"]:
+                part.set_state_dict(state["parts"][name])
         self._own_statistics = state["parts"].get(STATISTICS)
         if not self.settings.checkpoints:  # These belong to the run that it was saved in.
             self._queued = dict(state["asked"])

@@ -20,6 +20,7 @@ from ppckpt.data.sampler import ResumableBatchSampler
 from ppckpt.data.seeds import seed_globals, seed_of, seed_step_on_rank
 from ppckpt.data.streams import Stream
 from ppckpt.errors import CheckpointError, CheckpointNotFoundError, ConfigError
+from ppckpt.load.start import how_to_start_a_new_run
 from ppckpt.loop_base import STATISTICS, BaseLoop, with_fresh_extras
 from ppckpt.projects.project import Project
 from ppckpt.runs import order
@@ -29,7 +30,7 @@ from ppckpt.runs.run import list_run
 from ppckpt.runtime import rates
 from ppckpt.runtime.gradients import Gradients
 from ppckpt.runtime.model import is_layer
-from ppckpt.runtime.trainers import RankStatistics
+from ppckpt.runtime.trainers import Freezing, RankStatistics
 from ppckpt.runtime.wrappers import is_optimizer
 from ppckpt.storage import Location, PathLike, locate
 from ppckpt.tensors.trees import leaves
@@ -72,12 +73,12 @@ class OwnLoop(BaseLoop):
         self._objects = model, optimizer, extras or {}, shards
         self._data = DataPosition()
         self._gradients = Gradients([optimizer, *filter(is_optimizer, (extras or {}).values())])
+        models = model.values() if isinstance(model, Mapping) else [model]
+        self._layers = list(filter(is_layer, [*models, *(extras or {}).values()]))
         self.parts |= {"data": self._data, "gradients": self._gradients}
         # Rank 0's statistics are in the weights.
         if self.ranks.rank and data_rank().world_size == self.ranks.world_size:
-            layers = [*(model.values() if isinstance(model, Mapping) else [model])]
-            layers += (extras or {}).values()
-            self.parts[STATISTICS] = RankStatistics(*filter(is_layer, layers))
+            self.parts[STATISTICS] = RankStatistics(*self._layers)
         self.best = Best(self.settings)
         self.curves = VisualDLLog(None)
         self._to_skip = self._data_rank = 0
@@ -90,6 +91,8 @@ class OwnLoop(BaseLoop):
         self._epoch_sets_something = False
 
     def begin(self) -> None:
+        # It is restored first, since only a parameter that trains takes a gradient.
+        self.parts = {"freezing": Freezing(*self._layers), **self.parts}
         resumed = self.start(*self._objects)
         self._session.audit.gradients_are_spent = True  # Those that are not, this loop saves.
         self.enter_context(self._gradients.watched())
@@ -123,9 +126,10 @@ class OwnLoop(BaseLoop):
         if path and is_finished and self.ranks.rank == 0:
             logger.warning(
                 "This run has already finished, and nothing will be trained: %s is at %s. To train "
-                "on, raise that number. For a new run, name another Global.save_model_dir.",
+                "on, raise that number. For a new run, %s.",
                 path,
                 position,
+                how_to_start_a_new_run(self.settings),
             )
 
     # Epochs and steps.
@@ -246,6 +250,9 @@ class OwnLoop(BaseLoop):
             self._save_is_due = False
             self.ask(self.step_name())
 
+    def main_indicator(self) -> str | None:
+        return self.best.metric
+
     def states(self) -> dict[str, Any]:
         return {**super().states(), "best_model_dict": self.best.scores}
 
@@ -327,15 +334,15 @@ class Best:
 
     def __init__(self, settings: Settings) -> None:
         self.scores: dict[str, Any] = {}
-        self._metric: str | None = settings.main_indicator
+        self.metric: str | None = settings.main_indicator
         self._mode: str | None = settings.main_indicator_mode
         self._has_warned = False
 
     def read_from(self, run: Location) -> None:
         """Take what is on disk. The resumed checkpoint may be older, or another run's."""
         with contextlib.suppress(CheckpointError):
-            if ranking := order.ranking(list_run(run).entries, self._metric, self._mode):
-                self._metric, self._mode = ranking
+            if ranking := order.ranking(list_run(run).entries, self.metric, self._mode):
+                self.metric, self._mode = ranking
             best = open_checkpoint(str(run / _BEST))
             saved = {**best.metrics, **best.states().get("best_model_dict", {})}
             self.scores = {k: v for k, v in saved.items() if isinstance(v, int | float)}
@@ -343,12 +350,9 @@ class Best:
     def is_beaten_by(self, scores: Mapping[str, float]) -> bool:
         if not scores:
             return False
-        if self._metric is None:
-            self._metric = "acc" if "acc" in scores else next(iter(scores))
-            better = "lower" if order.mode_by_name(self._metric) == "min" else "higher"
-            if self._mode is None:
-                logger.info("best_accuracy goes by %s: %s is better.", self._metric, better)
-        metric = self._metric
+        if self.metric is None:
+            self.metric = "acc" if "acc" in scores else next(iter(scores))
+        metric = self.metric
         if metric not in scores and not self._has_warned:
             self._has_warned = True
             logger.warning(

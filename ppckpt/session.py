@@ -126,7 +126,8 @@ class Session:
             )
             self._space.at_start(job)
         if resumed and job.trains and job.ranks.rank == 0:
-            provenance.log_changes(resumed.run_facts.get("made_by"), self._made_by)
+            changed = provenance.log_changes(resumed.run_facts.get("made_by"), self._made_by)
+            start.warn_of_unused_weights(source, resumed, changed)
             if warns_if_finished:
                 start.warn_if_finished(source, resumed)
         return resumed.checkpoint if resumed else None
@@ -154,15 +155,20 @@ class Session:
         step: int | None,
         metrics: Mapping[str, float] | None = None,
         states: Mapping[str, Any] | None = None,
+        main_indicator: str | None = None,
     ) -> Checkpoint:
-        """Save under each name, and return the first one's checkpoint once all are durable."""
+        """Save under each name, and return the first one's checkpoint once all are durable.
+
+        The run records `main_indicator` as the metric that ranks, unless `keep` names one.
+        """
         if self.settings.async_save and not self.has_saved:
             self.audit.warn(
                 "Global.async_save has no effect on save and save_model, which return once the "
                 "checkpoint is durable. Call Checkpointer.save_async."
             )
         with self._exclusive():
-            write = self._prepare_save(job, name, step, metrics, states, in_background=False)
+            header = _header(name, step, metrics, states, main_indicator, self.project)
+            write = self._prepare_save(job, header, states, in_background=False)
             return write()
 
     def save_async(
@@ -173,10 +179,12 @@ class Session:
         step: int | None,
         metrics: Mapping[str, float] | None = None,
         states: Mapping[str, Any] | None = None,
+        main_indicator: str | None = None,
     ) -> Future[Checkpoint]:
         """Take a snapshot, and write it in the background."""
         with self._exclusive():
-            write = self._prepare_save(job, name, step, metrics, states, in_background=True)
+            header = _header(name, step, metrics, states, main_indicator, self.project)
+            write = self._prepare_save(job, header, states, in_background=True)
             return self._background.start(write)
 
     def claim(self) -> object:
@@ -268,18 +276,10 @@ class Session:
                     return
 
     def _prepare_save(
-        self,
-        job: Job,
-        name: Names,
-        step: int | None,
-        metrics: Mapping[str, float] | None,
-        states: Mapping[str, Any] | None,
-        *,
-        in_background: bool,
+        self, job: Job, header: Draft, states: Mapping[str, Any] | None, *, in_background: bool
     ) -> Callable[[], Checkpoint]:
         """Do all that needs the live job, and return the call that writes."""
         started = time.perf_counter()
-        header = _header(name, step, metrics, states, self.project)
         writer = self._writer_for(job)
         if job.ranks.world_size > 1:
             # Exchange shard declarations first, so that replicas can split the writing.
@@ -382,7 +382,9 @@ def keep_of(settings: Settings) -> Keep:
     )
 
 
-def _header(name: Names, step: Any, metrics: Any, states: Any, project: Project) -> Draft:
+def _header(
+    name: Names, step: Any, metrics: Any, states: Any, main_indicator: str | None, project: Project
+) -> Draft:
     """Check the arguments of a save, and return a draft that has them and no files yet."""
     if step is not None or name is None:
         step = _checked_step(step)
@@ -394,7 +396,7 @@ def _header(name: Names, step: Any, metrics: Any, states: Any, project: Project)
         raise ConfigError(f"states must be a dict, not a {type(states).__name__}.")
     epoch = (states or {}).get("epoch")
     epoch = int(epoch) if isinstance(epoch, numbers.Integral) else None
-    return Draft(paths, step, _checked_metrics(metrics), epoch=epoch)
+    return Draft(paths, step, _checked_metrics(metrics), epoch=epoch, main_indicator=main_indicator)
 
 
 def _checked_step(step: Any) -> int:

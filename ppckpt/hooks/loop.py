@@ -158,10 +158,11 @@ class Loop(BaseLoop):
             logger.warning(
                 "This run has already finished, so nothing will be trained: the run in %s %s. To "
                 "train on, %s. To train another model, such as the next fold, give it a directory "
-                "of its own.",
+                "of its own%s.",
                 self.folder.run,
                 reason,
                 way_on,
+                ", and a mirror of its own" if self.settings.mirror_dir else "",
             )
 
     def warn_if_no_epoch_is_left(self, epochs: int, key: str) -> None:

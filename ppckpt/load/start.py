@@ -55,8 +55,8 @@ def start(
                 raise
             raise MismatchError(
                 f"{directory} holds a run, which is resumed in the place of "
-                "Global.pretrained_model. To start from those weights, name another "
-                f"Global.save_model_dir.\n{error}"
+                "Global.pretrained_model. To start from those weights, "
+                f"{how_to_start_a_new_run(settings)}.\n{error}"
             ) from error
     if resumed:
         if job.ranks.rank == 0 and job.trains:
@@ -73,6 +73,25 @@ def start(
         if directory and (job.trains or not settings.pretrained_model):
             _warn_of_used_directory(directory, job.trains)
     return None
+
+
+def how_to_start_a_new_run(settings: Settings) -> str:
+    """A job with an empty directory still resumes the run in its mirror."""
+    mirror = " and another Global.mirror_dir" if settings.mirror_dir else ""
+    return f"name another Global.save_model_dir{mirror}"
+
+
+def warn_of_unused_weights(settings: Settings, resumed: Resumed, changed_keys: list[str]) -> None:
+    """Warn if the job names other pretrained weights than the one that it resumes."""
+    keys = {key.removeprefix("Global.") for key in changed_keys}
+    is_edited = keys & {"pretrained_model", "pretrain_weights"}
+    if is_edited and settings.pretrained_model and not settings.checkpoints:
+        logger.warning(
+            "Global.pretrained_model has changed, and is not loaded: this job goes on with %s, "
+            "and its saves will replace that run's. To start from those weights, stop it, and %s.",
+            resumed.checkpoint.path,
+            how_to_start_a_new_run(settings),
+        )
 
 
 def progress(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -155,8 +174,9 @@ def warn_if_finished(settings: Settings, resumed: Resumed) -> None:
         logger.warning(
             "This run has already finished, so nothing will be trained: %s is at epoch %s of %s. "
             "To train on, raise Global.epoch_num, or your trainer's own number of epochs. To train "
-            "another model, such as the next fold, give it a directory of its own.",
+            "another model, such as the next fold, give it a directory of its own%s.",
             checkpoint.path,
             checkpoint.epoch or 0,
             planned,
+            ", and a mirror of its own" if settings.mirror_dir else "",
         )

@@ -217,7 +217,7 @@ class Change:
             is_recorded = any(entry.notes.ranking == recorded for entry in earlier)
             if is_recorded and recorded != by:
                 logger.warning("%s Until this save, it ranked them the other way.", message)
-            elif keep.best and not (is_recorded or keep.mode or order.name_tells_mode(by.metric)):
+            elif not (is_recorded or keep.mode or order.name_tells_mode(by.metric)):
                 logger.warning(
                     "%s That is only a default, so set Keep's mode or Global.main_indicator_mode.",
                     message,

@@ -11,14 +11,16 @@ from ppckpt.runs.entry import Entry, Ranking
 # Each name in a run's `checkpoint` record, and its line's number.
 Record = Mapping[str, int]
 
-_WORD = re.compile(r"(?<![A-Za-z])[FfLlRr][12](?!\d)|IoU|[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
+_WORD = re.compile(r"(?<![A-Za-z])[FfLlRr][12](?!\d)|IoU|[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[一-鿿]+")
 _BETTER_WHEN_LOW = re.compile(
-    r"\w*(loss|losses|error|errors|perplexity|entropy|distance)"
+    r"\w*(loss|losses|error|errors|perplexity|entropy|distance|cost)"
     r"|err|wer|cer|eer|ppl|nll|bpc|mae|mape|mse|rmse|nme|epe|fid|lpips|ce|bce|kl|l[12]"
+    r"|\w*(损失|错|误|困惑度|熵|距离)\w*"
 )
 _BETTER_WHEN_HIGH = re.compile(
     r"\w*(acc|accuracy|iou|auc|score|precision|recall)"
     r"|ap|ar|map|f1|r2|hmean|top|dice|kappa|psnr|ssim|bleu|rouge|reward|dis"
+    r"|\w*(准确|正确|精确|精度|召回|得分|交并比)\w*"
 )
 
 

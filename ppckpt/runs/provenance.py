@@ -71,19 +71,21 @@ def read(stored: object) -> dict[str, Any] | None:
     return None
 
 
-def log_changes(saved: object, current: str) -> None:
-    """List the config's values that differ from those of the job that saved a checkpoint."""
+def log_changes(saved: object, current: str) -> list[str]:
+    """Log how the config differs from the one that saved a checkpoint, and return those keys."""
     before, now = ((read(each) or {}).get("config") for each in (saved, current))
     if before is None or now is None:
-        return
+        return []
+    changed = changed_values(before, now)
     changes = [
         f"{key} was {old} and is now {new}"
-        for key, (old, new) in changed_values(before, now).items()
+        for key, (old, new) in changed.items()
         if key.removeprefix("Global.") not in _ASK_FOR_A_RESUME
     ]
     if changes:
         listed = some_of(changes, _MAX_LISTED_CHANGES, "; ")
         logger.info("The config has changed since the checkpoint was saved: %s.", listed)
+    return list(changed)
 
 
 def changed_values(before: Any, now: Any) -> dict[str, tuple[str, str]]:

@@ -24,9 +24,9 @@ def flatten_extras(given: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple
             yield f"{prefix}{name}", PlainDict(extra)
         else:
             raise ConfigError(
-                f"extras[{name!r}] is a {type(extra).__name__}. An extra needs a string for a "
-                "name, and is a dict or has state_dict(), and set_state_dict() or "
-                "load_state_dict(). Pass plain values as states."
+                f"extras[{name!r}] is of type {type(extra).__name__}. An extra needs a string for "
+                "a name, and is a dict or has state_dict(), and set_state_dict() or "
+                "load_state_dict(). Put plain values into a dict, and pass that."
             )
 
 

@@ -87,6 +87,31 @@ class RankStatistics:
                 tensor.set_value(np.array(values))
 
 
+class Freezing:
+    """The parameters that training has frozen or unfrozen. All others follow the code."""
+
+    def __init__(self, *layers: Any) -> None:
+        self._parameters = {
+            f"{index}.{key}": parameter
+            for index, layer in enumerate(layers)
+            for key, parameter in layer.named_parameters()
+        }
+        self._as_built = {key: each.stop_gradient for key, each in self._parameters.items()}
+
+    def state_dict(self) -> dict[str, bool]:
+        return {
+            key: parameter.stop_gradient
+            for key, parameter in self._parameters.items()
+            if parameter.stop_gradient != self._as_built[key]
+        }
+
+    def set_state_dict(self, state: Mapping[str, bool]) -> None:
+        for key, parameter in self._parameters.items():
+            is_frozen = state.get(key, self._as_built[key])
+            if parameter.stop_gradient != is_frozen:
+                parameter.stop_gradient = is_frozen
+
+
 class RunningAverage:
     """The EMA of PaddleDetection, whose `state_dict` is a dict of tensors that it replaces."""
 

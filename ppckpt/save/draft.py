@@ -99,6 +99,7 @@ class Draft:
     # Why this rank has nothing to write. It still reports, so that no other rank waits for it.
     failure: Exception | None = None
     epoch: int | None = None  # How many are finished.
+    main_indicator: str | None = None  # The metric by which the caller chose its best.
 
     def check_finite(self) -> None:
         diverged = [key for key, tensor in self.must_be_finite.items() if not _is_finite(tensor)]

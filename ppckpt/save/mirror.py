@@ -192,13 +192,15 @@ class Mirror:
 
     def _warn_if_unmounted(self) -> None:
         """A volume that is not mounted looks like a mirror that has no run yet."""
-        parent = self.target.parent
-        if "://" not in parent.path and not parent.is_dir():
+        if "://" in self.target.path:
+            return
+        mount_point = self.target if self.target.is_dir() else self.target.parent
+        if not lies_in(self.run, mount_point) and not mount_point.list_dir():
             logger.warning(
-                "Starting a new run, since the mirror %s is empty. %s does not exist either, and "
-                "will be made. If it belongs on another volume, stop this job and mount that.",
+                "Starting a new run, since the mirror %s has none. %s is missing or empty. If it "
+                "belongs on another volume, stop this job and mount that.",
                 self.target,
-                parent,
+                mount_point,
             )
 
     def _start_thread(self) -> None:

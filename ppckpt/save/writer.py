@@ -218,7 +218,8 @@ class Writer:
             change = commit.Change(self.directory, manifest.save_id, self.history)
             if manifest.frozen:
                 change.add_frozen(manifest.frozen)
-            added = change.add_save(draft.names, manifest, draft.epoch, self._keep)
+            keep = replace(self._keep, metric=self._keep.metric or draft.main_indicator)
+            added = change.add_save(draft.names, manifest, draft.epoch, keep)
             lock.check()
             change.commit()
             if has_rules(self._keep) or manifest.metrics:

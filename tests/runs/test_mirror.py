@@ -316,11 +316,31 @@ def test_cp_of_a_run_can_be_repeated_and_copies_only_what_is_new(tmp_path, capsy
     assert stamps(backup)["latest"] == 4
 
 
-def test_a_mirror_whose_volume_may_not_be_mounted_draws_a_warning(tmp_path, caplog):
+@pytest.mark.parametrize("there", ["nothing", "volume", "volume/mirror"])
+def test_a_mirror_whose_volume_may_not_be_mounted_draws_a_warning(tmp_path, caplog, there):
     train(tmp_path / "first", tmp_path / "mirror", {1: 0.5})
-    assert "mount" not in caplog.text.replace(str(tmp_path), "")
-    train(tmp_path / "second", tmp_path / "volume/mirror", {1: 0.5})
-    assert "volume does not exist either" in caplog.text
+    train(tmp_path / "fast/second", tmp_path / "beside_other_files", {1: 0.5})
+    assert "mount that" not in caplog.text
+    (tmp_path / there).mkdir(parents=True)
+    train(tmp_path / "third", tmp_path / "volume/mirror", {1: 0.5})
+    assert "stop this job and mount that" in caplog.text
+
+
+def test_a_job_that_wants_a_new_run_hears_that_the_mirror_must_change_too(tmp_path, mirror, caplog):
+    def start(run, weights):
+        job = Stamped()
+        paddle.save(job.model.state_dict(), str(tmp_path / weights))
+        config = {"save_model_dir": tmp_path / run, "mirror_dir": mirror}
+        config["pretrained_model"] = str(tmp_path / weights)
+        caplog.clear()
+        with ppckpt.Loop(config, job.model, job.optimizer) as loop:
+            list(loop.epochs(1))
+        return [line.split(",")[0] for line in caplog.messages if "another Global.mirror" in line]
+
+    finished = "This run has already finished"
+    assert start("first", "a.pdparams") == []
+    assert start("second", "a.pdparams") == [finished]
+    assert start("third", "b.pdparams") == ["Global.pretrained_model has changed", finished]
 
 
 def test_the_checkpointers_word_for_the_mirror_is_no_config_key(caplog):

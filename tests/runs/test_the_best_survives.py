@@ -32,6 +32,11 @@ def warnings_in(caplog):
         *((name, 2) for name in ["val_loss", "loss", "eval/Loss", "valLoss", "top1_error", "CER"]),
         *((name, 2) for name in ["mae_val", "ppl", "RMSE", "logloss", "cross_entropy", "val_l1"]),
         *((name, 1) for name in ["acc", "mIoU", "terrain_iou", "cancer_auc", "lossless_recall"]),
+        *(
+            (name, 2)
+            for name in ["损失", "验证集损失", "错误率", "top1误差", "验证loss", "avg_cost"]
+        ),
+        *((name, 1) for name in ["准确率", "验证集精度"]),
     ],
 )
 def test_with_no_mode_the_name_tells_the_direction_and_the_log_says_it(
@@ -45,8 +50,9 @@ def test_with_no_mode_the_name_tells_the_direction_and_the_log_says_it(
 
 
 @pytest.mark.parametrize(("metric", "warnings"), [("gap", 1), ("val_f1", 0), ("top1", 0)])
-def test_a_name_that_tells_no_direction_draws_a_warning(tmp_path, caplog, metric, warnings):
-    train(Stamped(), tmp_path, Keep(best=1, metric=metric), metric, LOSSES)
+@pytest.mark.parametrize("best", [0, 1])
+def test_a_name_that_tells_no_direction_draws_a_warning(tmp_path, caplog, metric, warnings, best):
+    train(Stamped(), tmp_path, Keep(best=best, metric=metric), metric, LOSSES)
     assert caplog.text.count("That is only a default") == warnings
 
 

@@ -12,6 +12,7 @@ import pytest
 from paddle.io import DataLoader
 
 import ppckpt
+from ppckpt.cli import main
 
 
 class Killed(Exception):
@@ -192,6 +193,67 @@ def test_a_loss_is_best_when_low_and_nan_never_is(tmp_path):
         for epoch in loop.epochs(4):
             loop.score({"val_loss": [float("nan"), 0.9, 0.2, 0.5][epoch - 1]})
     assert ppckpt.open_checkpoint(tmp_path / "best_accuracy").metrics == {"val_loss": 0.2}
+
+
+@pytest.mark.parametrize("frozen_at_first", [True, False])
+@pytest.mark.parametrize("kill_at", [3, 6, 8, 11, 14])
+@pytest.mark.parametrize(("accumulate", "keys"), [(1, {"save_frozen": "once"}), (3, {})])
+def test_a_layer_that_training_freezes_or_unfreezes_stays_so(
+    tmp_path, frozen_at_first, kill_at, accumulate, keys
+):
+    def switch(job, epoch):
+        if epoch == 2:
+            job.model[0].weight.stop_gradient = not frozen_at_first
+
+    def step(job, batch):
+        (job.backward if job.loop.step % accumulate else job.step)(batch)
+
+    def train(run, kill_at=None):
+        job = Job(tmp_path / run, **keys)
+        job.model[0].weight.stop_gradient = frozen_at_first
+        return job.train(kill_at, step=step, before_epoch=switch).result
+
+    train("run", kill_at)
+    assert train("run") == train("unbroken")
+
+
+def test_a_layer_that_the_code_now_freezes_is_not_unfrozen_by_a_resume(tmp_path):
+    before = Job(tmp_path).train(epochs=1).model[0].weight.tolist()
+    job = Job(tmp_path)
+    job.model[0].weight.stop_gradient = True
+    assert job.train().model[0].weight.tolist() == before
+
+
+def score_each_epoch(run, metric, scores, **keys):
+    with Job(run, **keys).loop as loop:
+        for epoch in loop.epochs(len(scores)):
+            list(loop.batches([[0]]))
+            loop.score({metric: scores[epoch - 1], "other": epoch})
+    return ppckpt.open_checkpoint(run / "best").metrics[metric]
+
+
+@pytest.mark.parametrize("in_background", [False, True])
+def test_the_run_records_how_the_loop_ranks(tmp_path, warnings, in_background):
+    keys = {"save_epoch_step": 1, "async_save": in_background}
+    assert score_each_epoch(tmp_path, "gap", [0.9, 0.2], main_indicator_mode="min", **keys) == 0.2
+    assert score_each_epoch(tmp_path, "gap", [0.9, 0.2, 0.5, 0.6], **keys) == 0.2
+    assert not warnings()
+    assert main(["prune", str(tmp_path), "--keep-last", "1", "--keep-best", "1"]) == 0
+    assert ppckpt.open_checkpoint(tmp_path / "best").epoch == 2
+    assert not {"iter_epoch_1", "iter_epoch_3"} & names_in(tmp_path).keys()
+
+
+@pytest.mark.parametrize(
+    ("metric", "keys", "best", "warning"),
+    [
+        ("损失", {}, 0.2, None),
+        ("gap", {}, 0.9, "That is only a default"),
+        ("gap", {"main_indicator": "gap"}, 0.9, "That is only a default"),
+    ],
+)
+def test_a_ranking_in_doubt_draws_one_warning(tmp_path, warnings, metric, keys, best, warning):
+    assert score_each_epoch(tmp_path, metric, [0.9, 0.2, 0.5], **keys) == best
+    assert [warning in line for line in warnings()] == [True] * bool(warning)
 
 
 def test_the_best_is_the_one_in_the_folder_that_is_saved_to(tmp_path):
