@@ -236,9 +236,9 @@ class _SegLoop(Loop):
         names = "best_ema_mean_iou", "best_ema_model_iter"
         file = self.folder.path / _BEST_AVERAGE / "ema_model.pdparams"
         # Only rank 0 keeps the best scores, but every rank takes part in an evaluation.
-        exists, has_score, is_rolled_back = self.ranks.gather(
-            (file.exists(), self._variables.get(names[0]) >= 0, self._folder_has_later_steps())
-        )[0]
+        has_score = bool(self._variables.get(names[0]) >= 0)
+        facts = [file.exists(), has_score, self._folder_has_later_steps()]
+        exists, has_score, is_rolled_back = self.ranks.gather(facts)[0]
         if exists and (is_rolled_back or not has_score):
             self._keep_best(open_checkpoint(file), *names)
         elif has_score and not exists:
