@@ -1,4 +1,5 @@
 import os
+import random
 import subprocess
 import sys
 import threading
@@ -16,6 +17,11 @@ from ppckpt.storage.remote import s3 as remote_s3
 MB = 1 << 20
 
 
+def noise(size, seed=0):
+    """Seeded, since the emulator of Google's store drops a last byte that is a carriage return."""
+    return random.Random(seed).randbytes(size)
+
+
 def write(location, data):
     location.storage.make_dirs(location.parent.path)
     with location.storage.create(location.path) as output:
@@ -25,7 +31,7 @@ def write(location, data):
 
 @pytest.mark.parametrize("size", [0, 1, 300_000, 5 * MB, 10 * MB + 1])
 def test_what_was_written_is_moved_and_read_back(url, size):
-    data, folder = os.urandom(size), locate(url)
+    data, folder = noise(size), locate(url)
     source, target = write(folder / "a" / "x[1] 模型+%", data), folder / "y*"
     folder.storage.move(source.path, target.path)
     assert source.stat() is None
@@ -64,25 +70,25 @@ def test_a_failed_write_publishes_nothing(url, request):
 
 
 def test_an_open_file_never_shows_another_version(url):
-    data = os.urandom(MB)
+    data = noise(MB)
     location = write(locate(url) / "x", data)
     prepared, unprepared = location.open(), location.open()
     prepared.prepare([(0, MB)])
-    write(location, os.urandom(MB))
+    write(location, noise(MB, seed=1))
     assert prepared.read(0, MB) == data
     with pytest.raises(ReplacedError):
         unprepared.read(0, 10)
 
 
 def test_an_open_file_follows_its_own_move_and_no_other(url):
-    data, flat = os.urandom(MB), locate(url) / "flat"
+    data, flat = noise(MB), locate(url) / "flat"
     staged = write(locate(url) / "staged", data)
     early, late = staged.open(), staged.open()
     early.may_move_to(flat.path)
     late.may_move_to(flat.path)
     flat.storage.move(staged.path, flat.path)
     assert early.read(0, MB) == data
-    write(flat, os.urandom(MB))
+    write(flat, noise(MB, seed=1))
     with pytest.raises(ReplacedError):
         late.read(0, 10)
 
@@ -113,7 +119,7 @@ def test_many_files_are_deleted_several_at_a_time(s3, s3_server, proxy, monkeypa
 
 
 def test_a_copy_stays_on_the_server(s3, proxy):
-    data, target = os.urandom(MB), locate(s3) / "y"
+    data, target = noise(MB), locate(s3) / "y"
     source = write(locate(s3) / "x", data)
     target.storage.copy(source.path, target.path)
     assert proxy.bytes_downloaded < 10_000
@@ -122,7 +128,7 @@ def test_a_copy_stays_on_the_server(s3, proxy):
 
 def test_an_object_too_large_for_one_copy_is_moved_on_the_server_in_parts(s3, proxy, monkeypatch):
     monkeypatch.setattr(remote_s3, "COPY_PART_BYTES", 5 * MB)
-    data, target = os.urandom(11 * MB), locate(s3) / "y"
+    data, target = noise(11 * MB), locate(s3) / "y"
     target.storage.move(write(locate(s3) / "x", data).path, target.path)
     assert sum("x-amz-copy-source-range" in request.headers for request in proxy.requests) == 3
     assert proxy.bytes_downloaded < 10_000
@@ -143,7 +149,7 @@ def test_an_upload_takes_bounded_memory(s3):
 
 
 def test_nothing_is_downloaded_twice_and_small_reads_share_a_request(s3, proxy):
-    location = write(locate(s3) / "x", os.urandom(3 * MB))
+    location = write(locate(s3) / "x", noise(3 * MB))
     proxy.requests.clear()
     proxy.bytes_downloaded = 0
     file = location.open()
