@@ -21,6 +21,7 @@ from ppckpt.errors import CheckpointError, some_of
 from ppckpt.hooks import curves, log
 from ppckpt.hooks.folders import Folder
 from ppckpt.hooks.keys import after_restart
+from ppckpt.load.start import how_to_train_another_model
 from ppckpt.loop_base import BaseLoop, with_fresh_extras
 from ppckpt.projects import layouts
 from ppckpt.projects.project import Project
@@ -157,12 +158,11 @@ class Loop(BaseLoop):
         if self.ranks.rank == 0:
             logger.warning(
                 "This run has already finished, so nothing will be trained: the run in %s %s. To "
-                "train on, %s. To train another model, such as the next fold, give it a directory "
-                "of its own%s.",
+                "train on, %s. %s",
                 self.folder.run,
                 reason,
                 way_on,
-                ", and a mirror of its own" if self.settings.mirror_dir else "",
+                how_to_train_another_model(self.settings),
             )
 
     def warn_if_no_epoch_is_left(self, epochs: int, key: str) -> None:

@@ -233,18 +233,18 @@ class _SegLoop(Loop):
 
     def _keep_best_average(self) -> None:
         """Make the best average that is on disk the one to beat."""
-        names = "best_ema_mean_iou", "best_ema_model_iter"
+        score_name, step_name = "best_ema_mean_iou", "best_ema_model_iter"
         file = self.folder.path / _BEST_AVERAGE / "ema_model.pdparams"
         # Only rank 0 keeps the best scores, but every rank takes part in an evaluation.
-        has_score = bool(self._variables.get(names[0]) >= 0)
+        has_score = bool(self._variables.get(score_name) >= 0)
         facts = [file.exists(), has_score, self._folder_has_later_steps()]
         exists, has_score, is_rolled_back = self.ranks.gather(facts)[0]
         if exists and (is_rolled_back or not has_score):
-            self._keep_best(open_checkpoint(file), *names)
+            self._keep_best(open_checkpoint(file), score_name, step_name)
         elif has_score and not exists:
             if self.ranks.rank == 0:
                 logger.warning("%s is gone. The next evaluation saves a new one.", file.parent)
-            self._variables.set_state_dict(dict.fromkeys(names, -1))
+            self._variables.set_state_dict({score_name: -1, step_name: -1})
 
     def _folder_has_later_steps(self) -> bool:
         files = self.folder.path.glob("iter_*/model.pdparams")

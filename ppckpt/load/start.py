@@ -76,13 +76,19 @@ def start(
 
 
 def how_to_start_a_new_run(settings: Settings) -> str:
-    """A job with an empty directory still resumes the run in its mirror."""
+    """Return the advice. It names the mirror too, since an empty directory resumes from that."""
     mirror = " and another Global.mirror_dir" if settings.mirror_dir else ""
     return f"name another Global.save_model_dir{mirror}"
 
 
+def how_to_train_another_model(settings: Settings) -> str:
+    """Return the same advice for a trainer whose directory may not be `Global.save_model_dir`."""
+    mirror = ", and a mirror of its own" if settings.mirror_dir else ""
+    return f"To train another model, such as the next fold, give it a directory of its own{mirror}."
+
+
 def warn_of_unused_weights(settings: Settings, resumed: Resumed, changed_keys: list[str]) -> None:
-    """Warn if the job names other pretrained weights than the one that it resumes."""
+    """Warn if the job names other pretrained weights than the job that it resumes did."""
     keys = {key.removeprefix("Global.") for key in changed_keys}
     is_edited = keys & {"pretrained_model", "pretrain_weights"}
     if is_edited and settings.pretrained_model and not settings.checkpoints:
@@ -173,10 +179,9 @@ def warn_if_finished(settings: Settings, resumed: Resumed) -> None:
     if planned is not None and (checkpoint.epoch or 0) >= planned:
         logger.warning(
             "This run has already finished, so nothing will be trained: %s is at epoch %s of %s. "
-            "To train on, raise Global.epoch_num, or your trainer's own number of epochs. To train "
-            "another model, such as the next fold, give it a directory of its own%s.",
+            "To train on, raise Global.epoch_num, or your trainer's own number of epochs. %s",
             checkpoint.path,
             checkpoint.epoch or 0,
             planned,
-            ", and a mirror of its own" if settings.mirror_dir else "",
+            how_to_train_another_model(settings),
         )

@@ -34,7 +34,7 @@ EXTRA_FILES = {
 }
 # With one of these, a name is a checkpoint of its own, as PaddleScience's `best_model_ema` can be.
 OWN_FILES = (MANIFEST, OPTIMIZER, STATES, CLAS_STATES)
-AVERAGES_SCORES = "ema_model.pdstates"  # PaddleSeg writes it beside `model.pdparams`.
+SEG_EMA_STATES = "ema_model.pdstates"  # The scores of PaddleSeg's EMA, beside `model.pdparams`.
 STUDENT = "_student.pdparams"
 PROGRAMS = (".pdmodel", ".json")
 SCORES_FILE = ".info.json"  # PaddleX repeats the position and the scores here.
@@ -128,8 +128,8 @@ def owners_of(name: str) -> Iterator[str]:
 
 
 def own_files(name: str) -> list[str]:
-    """The files that make `name.pdparams` a checkpoint, and no further file of another one."""
-    return [name + suffix for suffix in OWN_FILES if name + suffix != AVERAGES_SCORES]
+    """If any of these files exists, `name.pdparams` is a checkpoint of its own."""
+    return [name + suffix for suffix in OWN_FILES if name + suffix != SEG_EMA_STATES]
 
 
 def is_checkpoint_folder(name: str) -> bool:

@@ -121,7 +121,7 @@ def _check_companion(location: Location, suffix: str, allow: Collection[str]) ->
     file = location.open_if_present()
     if file is None:
         return
-    if suffix in (*layouts.EXTRA_FILES, layouts.STUDENT, f"./{layouts.AVERAGES_SCORES}"):
+    if suffix in (*layouts.EXTRA_FILES, layouts.STUDENT, f"./{layouts.SEG_EMA_STATES}"):
         tensors_in(PickleFile(file, allow).value)
     elif suffix in (layouts.SCORES_FILE, ".json"):
         with parsing(location, "its JSON"):

@@ -11,7 +11,10 @@ from ppckpt.runs.entry import Entry, Ranking
 # Each name in a run's `checkpoint` record, and its line's number.
 Record = Mapping[str, int]
 
-_WORD = re.compile(r"(?<![A-Za-z])[FfLlRr][12](?!\d)|IoU|[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[一-鿿]+")
+_WORD = re.compile(
+    r"(?<![A-Za-z])[FfLlRr][12](?!\d)|IoU|[A-Z]+(?![a-z])|[A-Z]?[a-z]+"
+    r"|[\u4e00-\u9fff]+"  # A run of Chinese characters counts as one word.
+)
 _BETTER_WHEN_LOW = re.compile(
     r"\w*(loss|losses|error|errors|perplexity|entropy|distance|cost)"
     r"|err|wer|cer|eer|ppl|nll|bpc|mae|mape|mse|rmse|nme|epe|fid|lpips|ce|bce|kl|l[12]"

@@ -320,7 +320,7 @@ def test_cp_of_a_run_can_be_repeated_and_copies_only_what_is_new(tmp_path, capsy
 def test_a_mirror_whose_volume_may_not_be_mounted_draws_a_warning(tmp_path, caplog, there):
     train(tmp_path / "first", tmp_path / "mirror", {1: 0.5})
     train(tmp_path / "fast/second", tmp_path / "beside_other_files", {1: 0.5})
-    assert "mount that" not in caplog.text
+    assert "mount" not in caplog.text.replace(str(tmp_path), "")
     (tmp_path / there).mkdir(parents=True)
     train(tmp_path / "third", tmp_path / "volume/mirror", {1: 0.5})
     assert "stop this job and mount that" in caplog.text
