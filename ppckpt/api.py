@@ -76,6 +76,7 @@ def start_with_session(
     given = {} if drop_in or extras is None else extras
     names = frozenset(name for name, extra in given.items() if extra is not None)
     sessions.remember(model, session, job.shards, names)
+    sessions.originals_of(model).update(job.originals)
     return checkpoint
 
 
@@ -123,6 +124,7 @@ def save_with_session(
     rank = ranks.current().rank
     if rank and job.ranks is ranks.ALONE:
         return Checkpoint(described)
+    job.originals.update(sessions.originals_of(model))
     binding = sessions.binding_for_save(model, location, keep, project)
     _warn_of_unused_options(binding, job, extras or {})
     step = described.step if described.step is None or described.step >= 0 else None

@@ -78,6 +78,7 @@ class Session:
         self.history = history or History()
         self.audit = audit or Audit()
         self.has_saved = False
+        self._has_started = False
         self._labels = read_labels(settings.labels)
         self._mirror = self._open_mirror()
         self._mutexes: dict[int, threading.Lock] = {}
@@ -119,6 +120,9 @@ class Session:
         if source.save_model_dir and run_events.is_restart_of(str(self.directory)):
             source = dataclasses.replace(source, checkpoints=None, auto_resume=True)
         with self._exclusive():
+            if not (self._has_started or self.has_saved):  # A later start is a rollback.
+                job.take_originals()
+            self._has_started = True
             if self.settings.mirror_dir:
                 self._consult_mirror(job, source)
             resumed = start.start(

@@ -19,6 +19,7 @@ from ppckpt.runs.history import History
 from ppckpt.runs.retention import Keep, has_rules
 from ppckpt.runtime.audit import Audit
 from ppckpt.runtime.model import check_model
+from ppckpt.runtime.plain_dicts import Originals
 from ppckpt.runtime.wrappers import unwrap
 from ppckpt.session import Session, keep_of
 from ppckpt.storage import Location, locate
@@ -45,6 +46,7 @@ class _OfOneLayer:
     audit: Audit
     # The latest last. Under None is a start that named no directory, until the next save.
     bindings: dict[Location | None, Binding] = dataclasses.field(default_factory=dict)
+    originals: dict[str, Originals] = dataclasses.field(default_factory=dict)
 
 
 _table: weakref.WeakKeyDictionary[Any, _OfOneLayer] = weakref.WeakKeyDictionary()
@@ -139,6 +141,12 @@ def shards_of(model: Any) -> Mapping[str, Shard] | None:
     with _guard:
         latest = _latest_named(_bindings(_rows(model)))
     return latest.shards if latest else None
+
+
+def originals_of(model: Any) -> dict[str, Originals]:
+    """What the plain dicts among the extras held at `init_model`, which adds to this table."""
+    with _guard:
+        return _rows(model)[0].originals
 
 
 def binding_for_save(

@@ -228,7 +228,7 @@ class PfcCheckpointer:
     def _take_pytorch_state(self, item: Any, state: Any) -> bool:
         """Paddle's optimizers take the momentum, and its schedulers the position."""
         from ppckpt.runtime import adapters, rates, wrappers
-        from ppckpt.runtime.state import loader_of
+        from ppckpt.runtime.plain_dicts import loader_of
 
         if wrappers.is_optimizer(item):
             for weight in (self.model.weight, self._whole_sub_weight()):

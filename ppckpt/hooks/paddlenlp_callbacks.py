@@ -7,7 +7,7 @@ from typing import Any
 
 from ppckpt.errors import some_of
 from ppckpt.runtime.discovery import ChangingAttributes
-from ppckpt.runtime.extras import loader_of
+from ppckpt.runtime.plain_dicts import loader_of
 from ppckpt.tensors.trees import leaves
 
 logger = logging.getLogger("ppckpt")

@@ -1,6 +1,7 @@
 """Plans a resume from one checkpoint. Unlike a pretrained load, it skips nothing unless told to."""
 
-from collections.abc import Collection
+import functools
+from collections.abc import Callable, Collection
 from typing import Any
 
 from ppckpt.errors import CheckpointError, MismatchError, some_of
@@ -12,11 +13,11 @@ from ppckpt.load.rates import plan_rate
 from ppckpt.load.request import ResumeOptions
 from ppckpt.load.weights import WeightsPlanner
 from ppckpt.runtime import generators, rates
-from ppckpt.runtime.extras import loader_of
 from ppckpt.runtime.live import is_paddle_tensor
 from ppckpt.runtime.parallel import shares, tensor_parallel
+from ppckpt.runtime.plain_dicts import IN_PLACE, PlainDict, loader_of
 from ppckpt.runtime.state import COPIES, UNLISTED, State
-from ppckpt.tensors.generated_names import with_new_names
+from ppckpt.tensors.generated_names import with_new_name, with_new_names
 from ppckpt.tensors.trees import leaves, materialize
 
 
@@ -98,6 +99,7 @@ class Restore:
         plan_attributes(state, self._saved_attributes(own, saved_ranks, saved_degrees), self.plan)
 
         recorded = self._rank0.get("extras", {}) | own.get("extras", {})
+        self._in_place = self._rank0.get(IN_PLACE, {}) | own.get(IN_PLACE, {})
         is_split_alike = state.splits_weights and not has_moved
         self._plan_extras(recorded, matched, () if is_split_alike else contents.split_extras())
 
@@ -203,8 +205,33 @@ class Restore:
         # Another program's file does not say whether its arrays were Paddle's tensors.
         as_tensors = not is_recorded and _has_paddle_tensors(extra.state_dict())
         value = read_state(saved, lambda: as_tensors)
-        value = with_new_names(value, matched.new_names(self._state))
-        self.plan.add_own_load(f"extras[{name!r}]", extra.state_dict, loader_of(extra), value)
+        new_names = matched.new_names(self._state)
+        value = with_new_names(value, new_names)
+        load = loader_of(extra)
+        if isinstance(extra, PlainDict):
+            load = self._plain_dict_loader(name, extra, value, new_names)
+        self.plan.add_own_load(f"extras[{name!r}]", extra.state_dict, load, value)
+
+    def _plain_dict_loader(
+        self, name: str, extra: PlainDict, saved: Any, new_names: dict[str, str]
+    ) -> Callable[[Any], None]:
+        """The call that writes in place those values that the saved job had changed in place."""
+        originals = self._state.originals.get(name)
+        if originals and name in self._in_place:
+            paths = [
+                tuple(with_new_name(key, new_names) for key in path)
+                for path in self._in_place[name]
+            ]
+            return functools.partial(extra.set_state_dict, in_place=originals.at(extra, paths))
+        if self._state.trains and (replaced := extra.replaced_by(saved)):
+            listed = some_of([name + "".join(f"[{key!r}]" for key in path) for path in replaced])
+            self.plan.warnings.append(
+                f"{self.plan.path} does not record whether the loop changes {listed} in place, so "
+                "the dict gets the saved object, and any other name keeps the old one. Reach it "
+                "through the dict. To have it recorded, pass the dict to init_model in a first "
+                "run too."
+            )
+        return extra.set_state_dict
 
     def _warn_of_unused_extras(self, saved: Collection[str]) -> None:
         state = self._state

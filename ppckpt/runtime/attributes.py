@@ -14,7 +14,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import numpy as np
 import paddle
 
 from ppckpt.runtime.fingerprints import (
@@ -26,6 +25,7 @@ from ppckpt.runtime.fingerprints import (
     is_storable,
 )
 from ppckpt.runtime.live import is_paddle_tensor
+from ppckpt.tensors.trees import refilled
 
 with paddle.utils.unique_name.guard():  # The job's next Layer must get the name that it would have.
     PADDLES_ATTRIBUTES = frozenset(vars(paddle.nn.Layer()))
@@ -312,28 +312,12 @@ def _changed(before: Any, change: Change) -> Any:
 
 
 def _refilled(original: Any, value: Any) -> Any:
-    """`original` with the contents of `value`, or else `value` itself."""
-    if type(original) is not type(value) or original is value:
-        return value
-    if isinstance(original, np.ndarray):
-        is_alike = (original.shape, original.dtype) == (value.shape, value.dtype)
-        if not (is_alike and original.flags.writeable):
-            return value
-        original[...] = value
-    elif isinstance(original, dict):
-        items = {key: _refilled(original.get(key), item) for key, item in value.items()}
-        original.clear()
-        for key, item in items.items():  # A Counter's `update` would add.
-            original[key] = item
-    elif isinstance(original, set):
-        original.clear()
-        original.update(value)
-    elif hasattr(original, "extend"):
-        original.clear()
-        original.extend(value)
-    else:
-        return value
-    return original
+    """As `refilled`, and so for the values inside a dict."""
+    if isinstance(original, dict) and type(original) is type(value):
+        value = copy.copy(value)
+        for key, item in value.items():
+            value[key] = _refilled(original.get(key), item)
+    return refilled(original, value)
 
 
 def _assign(layer: Any, name: str, value: Any) -> None:

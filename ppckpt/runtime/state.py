@@ -11,7 +11,6 @@ from ppckpt.errors import ConfigError, some_of
 from ppckpt.runtime import programs, rates
 from ppckpt.runtime.attributes import take_baselines
 from ppckpt.runtime.extras import as_given, flatten_extras
-from ppckpt.runtime.extras import loader_of as loader_of
 from ppckpt.runtime.live import LiveTensor, ScopeTensor
 from ppckpt.runtime.model import (
     Model,
@@ -24,6 +23,7 @@ from ppckpt.runtime.model import (
 from ppckpt.runtime.optimizers import DygraphOptimizer, Optimizer
 from ppckpt.runtime.parallel.placing import Placing
 from ppckpt.runtime.parallel.shares import RankSet, Share
+from ppckpt.runtime.plain_dicts import Originals, PlainDict
 from ppckpt.runtime.ranks import Ranks, current
 from ppckpt.runtime.structure import Structure, can_watch
 from ppckpt.runtime.wrappers import (
@@ -57,7 +57,10 @@ class Job:
         *,
         tracks_attributes: bool = True,
     ) -> None:
-        """With `tracks_attributes`, what changes in the Layers' attributes from now on is saved."""
+        """With `tracks_attributes`, the job starts here: what changes from now on is training's.
+
+        That goes for the Layers' attributes, and for the `originals` of each plain dict.
+        """
         check_model(model)
         _check_arguments(extras, shards)
         self.model = model
@@ -69,11 +72,20 @@ class Job:
         self.replicas: dict[str, RankSet] = {}  # For each key of `shards`, who declares the same.
         self.ranks = ranks
         self._state: State | None = None
+        self.originals: dict[str, Originals] = {}
         self._refresh()
         if tracks_attributes:
+            self.take_originals()
             for _, given in self._objects:
                 if is_layer(root := unwrap(given)):
                     take_baselines(root)
+
+    def take_originals(self) -> None:
+        """Note which objects the plain dicts among the extras hold now, before training."""
+        self._refresh()
+        for name, extra in self.extras.items():
+            if isinstance(extra, PlainDict):
+                self.originals[name] = Originals(extra)
 
     def _refresh(self) -> None:
         """Collect the optimizers and extras, and drop the State if any object is another now."""
@@ -146,6 +158,7 @@ class State:
     Attributes:
         layers: The extras that are Layers. They are written in place, as the model is.
         extras: The extras that load themselves.
+        originals: What each plain dict among them held at the job's start, if that is known.
         models: The model under "", and the user's `layers`.
         owners: The key for each tensor's Paddle name. A tied weight has the first of its keys.
         declared: The tensors that `shards` names.
@@ -157,6 +170,7 @@ class State:
         self.program = unwrap(job.model) if is_program(job.model) else None
         self.model = describe_model(job.model)
         self.layers, self.extras = _layers_and_others(job.extras)
+        self.originals = job.originals
         self.models = {"": self.model, **self.layers}
         for name, model in self.models.items():
             if model.unlisted:

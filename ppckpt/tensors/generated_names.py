@@ -128,9 +128,14 @@ def with_new_names(tree: Any, new_names: Mapping[str, str]) -> Any:
     for key, value in tree.items():
         if isinstance(value, dict | list):
             value = with_new_names(value, new_names)
-        old_name = _leading_name(key, new_names, "_.@") if isinstance(key, str) else ""
-        renamed[new_names[old_name] + key.removeprefix(old_name) if old_name else key] = value
+        renamed[with_new_name(key, new_names)] = value
     return renamed
+
+
+def with_new_name(key: Any, new_names: Mapping[str, str]) -> Any:
+    """One key of `with_new_names`."""
+    old_name = _leading_name(key, new_names, "_.@") if isinstance(key, str) else ""
+    return new_names[old_name] + key.removeprefix(old_name) if old_name else key
 
 
 def _leading_name(text: str, names: Collection[str], separators: str) -> str:
