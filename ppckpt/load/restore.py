@@ -223,13 +223,13 @@ class Restore:
                 for path in self._in_place[name]
             ]
             return functools.partial(extra.set_state_dict, in_place=originals.at(extra, paths))
-        if self._state.trains and (replaced := extra.replaced_by(saved)):
-            listed = some_of([name + "".join(f"[{key!r}]" for key in path) for path in replaced])
+        if self._state.trains and (keys := extra.mutable_keys(saved)):
+            listed = some_of([f"{name}[{key!r}]" for key in keys])
             self.plan.warnings.append(
-                f"{self.plan.path} does not record whether the loop changes {listed} in place, so "
-                "the dict gets the saved object, and any other name keeps the old one. Reach it "
-                "through the dict. To have it recorded, pass the dict to init_model in a first "
-                "run too."
+                f"{self.plan.path} does not record whether the loop changes {listed} in place. "
+                "Tensors and dicts are written in place, and other values are assigned, which "
+                "matters only if you have a second name for one. To have it recorded, pass the "
+                "dict to init_model in a first run too."
             )
         return extra.set_state_dict
 

@@ -42,36 +42,52 @@ class PlainDict:
     def set_state_dict(
         self, saved: Mapping[Any, Any], in_place: Mapping[Path, Any] | None = None
     ) -> None:
-        """Take the saved values. `in_place` has the objects to write them into, by path."""
-        _Restorer({**(in_place or {}), (): self.values}).restored({**saved})
+        """Take the saved values. `in_place` has the objects to write them into, by path.
 
-    def replaced_by(self, saved: Mapping[Any, Any]) -> list[Path]:
-        """The lists, sets and arrays that `saved` would replace if none were written in place."""
-        now = dict(_mutable_values(self.state_dict()))
-        return [
-            path
-            for path, _ in _mutable_values(saved)
-            if isinstance(now.get(path), list | deque | set | np.ndarray)
-        ]
+        Without it, the dicts and tensors that are reached through dicts are written in place.
+        """
+        before = self.state_dict()
+        if in_place is None:
+            # After `dict.fromkeys`, several keys have one object, which only one can keep.
+            once_each = {id(value): (path, value) for path, value in _dicts_and_tensors(before)}
+            in_place = dict(once_each.values())
+        _restored({**saved}, (), {**in_place, (): self.values}, before)
+
+    def mutable_keys(self, saved: Mapping[Any, Any]) -> list[Any]:
+        """The keys for which it matters whether `saved` is written in place or assigned."""
+        now = self.state_dict()
+        found = (path for path, _ in _mutable_values(saved) if _is_mutable(_value_at(now, path)))
+        return list(dict.fromkeys(path[0] for path in found))
 
 
 class Originals:
     """The containers, arrays and tensors that a PlainDict held when the job started."""
 
     def __init__(self, extra: PlainDict) -> None:
-        found = _mutable_values(extra.state_dict())
-        self._references = {path: _reference_to(value) for path, value in found}
+        values = extra.state_dict()
+        self._references = {path: _reference_to(value) for path, value in _mutable_values(values)}
+        self._known_paths = set(self._references)
+        # `save_model` may be given a new dict each time, with new views of the same tensors. The
+        # first one keeps the originals alive, unless it might keep the model alive too.
+        self._first_dict = extra.values if len(values) == len(extra.values) else None
 
     def still_in(self, extra: PlainDict) -> dict[Path, Any]:
         """Those that the dict still has at the same path. The others are forgotten."""
         values = extra.state_dict()
-        found = {
-            path: original
-            for path, reference in self._references.items()
-            if (original := reference()) is not None and _value_at(values, path) is original
-        }
+        found = {}
+        for path, reference in self._references.items():
+            if _is_same_object(reference(), value := _value_at(values, path)):
+                found[path] = value
         self._references = {path: self._references[path] for path in found}
         return found
+
+    def record(self, extra: PlainDict) -> list[Path]:
+        """The paths that a save stores. New dicts and tensors join them, for a rollback."""
+        for path, value in _dicts_and_tensors(extra.state_dict()):
+            if path not in self._known_paths:
+                self._known_paths.add(path)
+                self._references[path] = _reference_to(value)
+        return list(self.still_in(extra))
 
     def at(self, extra: PlainDict, paths: Collection[Path]) -> dict[Path, Any]:
         """Those of `still_in` that a checkpoint has recorded."""
@@ -79,42 +95,45 @@ class Originals:
         return {path: found[path] for path in paths if path in found}
 
 
-class _Restorer:
-    """Writes saved values into the objects that `in_place` has for their paths."""
+def _restored(saved: Any, path: Path, in_place: Mapping[Path, Any], before: Any) -> Any:
+    """The object that belongs at `path`, with the saved contents. `before` is the whole dict."""
+    items = {key: _restored(item, (*path, key), in_place, before) for key, item in _items(saved)}
+    value = _with_items(saved, items)
+    if path in in_place:
+        return _refilled(in_place[path], value)
+    if is_paddle_tensor(value) and _can_copy_into(old := _value_at(before, path), value):
+        with dygraph():  # A new tensor, on the old one's device.
+            return _refilled(old.detach().clone(), value)
+    return value
 
-    def __init__(self, in_place: Mapping[Path, Any]) -> None:
-        self._in_place = in_place
-        # After `dict.fromkeys`, several keys start with one object, which only one can keep.
-        self._taken = {id(each) for each in in_place.values()}
 
-    def restored(self, saved: Any, path: Path = ()) -> Any:
-        """The object that belongs at `path`, with the saved contents."""
-        items = {key: self.restored(value, (*path, key)) for key, value in _items(saved)}
-        value = _with_items(saved, items)
-        if path not in self._in_place:
-            return value
-        original = self._in_place[path]
-        if isinstance(original, MutableMapping) and isinstance(value, dict):
-            return self._update(original, value)
-        return _refilled(original, value)
+def _refilled(original: Any, value: Any) -> Any:
+    """As `refilled`, and also for a tensor, and for a dict with objects that load themselves."""
+    if _can_copy_into(original, value):
+        with dygraph():
+            original.copy_(value, True)
+        return original
+    if isinstance(original, MutableMapping) and isinstance(value, dict):
+        _update(original, value)
+        return original
+    return refilled(original, value)
 
-    def _update(self, live: MutableMapping[Any, Any], saved: dict[Any, Any]) -> Any:
-        for key in PlainDict(live).state_dict().keys() - saved.keys():
-            del live[key]
-        for key, value in saved.items():
-            live[key] = self._reused(live.get(key), value)
-        if [key for key in live if key in saved] != list(saved):
-            for key in saved:
-                live[key] = live.pop(key)
-        return live
 
-    def _reused(self, old: Any, value: Any) -> Any:
-        """A dict or a tensor in a dict is reused even without a record, so it keeps its device."""
-        are_dicts = isinstance(old, dict) and isinstance(value, dict)
-        if not (are_dicts or _can_copy_into(old, value)) or {id(old), id(value)} & self._taken:
-            return value
-        self._taken.add(id(old))
-        return self._update(old, value) if are_dicts else _refilled(old, value)
+def _update(live: MutableMapping[Any, Any], saved: dict[Any, Any]) -> None:
+    for key in PlainDict(live).state_dict().keys() - saved.keys():
+        del live[key]
+    for key, value in saved.items():
+        live[key] = value
+    if [key for key in live if key in saved] != list(saved):
+        for key in saved:
+            live[key] = live.pop(key)
+
+
+def _is_same_object(original: Any, value: Any) -> bool:
+    """Two views of the same memory count as one tensor."""
+    if original is None or original is value:
+        return original is not None
+    return _can_copy_into(original, value) and original.data_ptr() == value.data_ptr()
 
 
 def _reference_to(value: Any) -> Callable[[], Any]:
@@ -143,11 +162,23 @@ def _with_items(like: Any, items: dict[Any, Any]) -> Any:
     return type(like)(items.values()) if type(like) in _SEQUENCES else like
 
 
+def _is_mutable(value: Any) -> bool:
+    return isinstance(value, dict | list | deque | set | np.ndarray) or is_paddle_tensor(value)
+
+
 def _mutable_values(tree: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
     for key, value in _items(tree):
-        if isinstance(value, dict | list | deque | set | np.ndarray) or is_paddle_tensor(value):
+        if _is_mutable(value):
             yield (*path, key), value
         yield from _mutable_values(value, (*path, key))
+
+
+def _dicts_and_tensors(tree: dict[Any, Any], path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    for key, value in tree.items():
+        if isinstance(value, dict) or is_paddle_tensor(value):
+            yield (*path, key), value
+        if isinstance(value, dict):
+            yield from _dicts_and_tensors(value, (*path, key))
 
 
 def _value_at(tree: Any, path: Path) -> Any:
@@ -159,14 +190,6 @@ def _value_at(tree: Any, path: Path) -> Any:
         else:
             return None
     return tree
-
-
-def _refilled(original: Any, value: Any) -> Any:
-    if not _can_copy_into(original, value):
-        return refilled(original, value)
-    with dygraph():
-        original.copy_(value, True)
-    return original
 
 
 def _can_copy_into(old: Any, new: Any) -> bool:

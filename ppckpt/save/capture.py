@@ -168,7 +168,7 @@ class Capture:
         """For each plain dict, the paths of the values that the loop has not replaced."""
         state = self.state
         return {
-            name: list(state.originals[name].still_in(extra))
+            name: state.originals[name].record(extra)
             for name, extra in state.extras.items()
             if isinstance(extra, PlainDict) and name in state.originals
         }

@@ -1,14 +1,14 @@
 """A plain dict among the extras: what the loop changes in place is restored in place."""
 
 import weakref
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 
 import numpy as np
 import paddle
 import pytest
 from rigs import Rig
 
-from ppckpt import Checkpointer, Loop, MismatchError, init_model, save_model
+from ppckpt import Checkpointer, Loop, MismatchError, SaveError, init_model, save_model
 
 
 class Meters:
@@ -86,6 +86,62 @@ def test_what_the_loop_has_replaced_is_not_written_into(job):
         job({"state": state}, work)
         assert (files, points.tolist()) == (["a", "b", "c", "d"], [1, 1])
     assert (state["left"], state["centre"].tolist()) == (["d"], [8, 8])
+
+
+ENTRIES = {
+    "dict": lambda number: {0: number},
+    "tensor": lambda number: paddle.full([1], number),
+    "array": lambda number: np.full([1], number),
+    "list": lambda number: [number],
+}
+
+
+@pytest.mark.parametrize("entry", ENTRIES.values(), ids=ENTRIES)
+def test_a_table_that_the_loop_picks_from_is_left_alone(job, entry):
+    for _ in range(3):
+        table = [entry(number) for number in range(4)]
+        state = {"stage": table[0]}
+        job({"s": state}, lambda s=state, t=table: s.update(stage=t[int(s["stage"][0]) + 1]))
+        assert [int(each[0]) for each in table] == [0, 1, 2, 3]
+    assert state["stage"] is table[3]
+
+
+@pytest.mark.parametrize("entry", ENTRIES.values(), ids=ENTRIES)
+def test_a_rollback_leaves_such_a_table_alone(tmp_path, entry):
+    table = [entry(number) for number in range(3)]
+    state = {"stage": table[0]}
+    with Checkpointer(tmp_path, *Rig().parts, extras={"s": state}) as checkpointer:
+        state.update(stage=table[1], added=table[1])
+        checkpointer.save(step=1)
+        state.update(stage=table[2], added=table[2])
+        checkpointer.restore()
+    assert [int(each[0]) for each in (*table, *state.values())] == [0, 1, 2, 1, 1]
+
+
+def test_an_average_that_began_as_a_view_of_a_weight_has_its_own_values(tmp_path):
+    for step in (1, 2):
+        rig = Rig()
+        average = {"bias": rig.net.head.bias.detach()}
+        with Checkpointer(tmp_path, *rig.parts, extras={"average": average}) as checkpointer:
+            checkpointer.restore()
+            average["bias"] = average["bias"] + 1
+            checkpointer.save(step=step)
+    assert np.allclose((average["bias"] - rig.net.head.bias).numpy(), 2)
+
+
+def test_new_views_of_the_same_tensors_are_restored_in_place(tmp_path):
+    for step in (1, 2):
+        rig, total = Rig(), paddle.zeros([1])
+        config = {"save_model_dir": tmp_path, "auto_resume": True}
+        init_model(config, *rig.parts, extras={"sums": {"total": total.detach()}})
+        total.add_(paddle.ones([1]))
+        save_model(*rig.parts, tmp_path, extras={"sums": {"total": total.detach()}})
+        assert total.item() == step
+
+
+def test_a_defaultdict_that_cannot_be_saved_names_the_factories_that_can(tmp_path):
+    with pytest.raises(SaveError, match="factory must be one of .*list"):
+        save_model(*Rig().parts, tmp_path, extras={"log": {"counts": defaultdict(Counter)}})
 
 
 @pytest.mark.parametrize("zeros", [np.zeros, paddle.zeros])
