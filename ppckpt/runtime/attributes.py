@@ -14,6 +14,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
 import paddle
 
 from ppckpt.runtime.fingerprints import (
@@ -25,7 +26,6 @@ from ppckpt.runtime.fingerprints import (
     is_storable,
 )
 from ppckpt.runtime.live import is_paddle_tensor
-from ppckpt.tensors.trees import refilled
 
 with paddle.utils.unique_name.guard():  # The job's next Layer must get the name that it would have.
     PADDLES_ATTRIBUTES = frozenset(vars(paddle.nn.Layer()))
@@ -197,13 +197,15 @@ class Baseline:
         else:
             # Others may hold the same container, as they did in the job that was saved.
             value = _changed(copy.deepcopy(self._copies().get(name)), change)
-            _assign(layer, name, _refilled(original, value))
+            _assign(layer, name, _refilled_deeply(original, value))
 
     def revert(self, layer: Any, name: str) -> None:
         """Give an attribute its baseline, if that could be kept."""
         copies, others = self._copies(), self._others
         if name in copies:
-            _assign(layer, name, _refilled(self._originals()[name], copy.deepcopy(copies[name])))
+            _assign(
+                layer, name, _refilled_deeply(self._originals()[name], copy.deepcopy(copies[name]))
+            )
         elif name in others.small_tensors:
             _assign(layer, name, others.small_tensors[name])
         elif name not in others.fingerprints and name not in others.tensor_forms:
@@ -311,12 +313,36 @@ def _changed(before: Any, change: Change) -> Any:
     return result
 
 
-def _refilled(original: Any, value: Any) -> Any:
+def refilled(original: Any, value: Any) -> Any:
+    """Give a container or an array the items of `value`, and return it. If it cannot, `value`."""
+    if type(original) is not type(value) or original is value:
+        return value
+    if isinstance(original, np.ndarray):
+        is_alike = (original.shape, original.dtype) == (value.shape, value.dtype)
+        if not (is_alike and original.flags.writeable):
+            return value
+        original[...] = value
+    elif isinstance(original, dict):
+        original.clear()
+        for key, item in value.items():  # A Counter's `update` would add.
+            original[key] = item
+    elif isinstance(original, set):
+        original.clear()
+        original.update(value)
+    elif hasattr(original, "extend"):
+        original.clear()
+        original.extend(value)
+    else:
+        return value
+    return original
+
+
+def _refilled_deeply(original: Any, value: Any) -> Any:
     """As `refilled`, and so for the values inside a dict."""
     if isinstance(original, dict) and type(original) is type(value):
         value = copy.copy(value)
         for key, item in value.items():
-            value[key] = _refilled(original.get(key), item)
+            value[key] = _refilled_deeply(original.get(key), item)
     return refilled(original, value)
 
 

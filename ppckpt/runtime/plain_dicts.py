@@ -13,8 +13,9 @@ from typing import Any
 
 import numpy as np
 
+from ppckpt.runtime.attributes import refilled
 from ppckpt.runtime.live import dygraph, is_paddle_tensor
-from ppckpt.tensors.trees import Path, refilled
+from ppckpt.tensors.trees import Path
 
 IN_PLACE = "changed in place"  # In a rank's file: the paths of each dict's originals.
 

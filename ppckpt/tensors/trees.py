@@ -5,8 +5,6 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import numpy as np
-
 from ppckpt.tensors import Tensor, verify
 
 Path = tuple[Any, ...]
@@ -40,30 +38,6 @@ def leaves(tree: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
             yield from leaves(value, (*path, index))
     else:
         yield path, tree
-
-
-def refilled(original: Any, value: Any) -> Any:
-    """Give a container or an array the items of `value`, and return it. If it cannot, `value`."""
-    if type(original) is not type(value) or original is value:
-        return value
-    if isinstance(original, np.ndarray):
-        is_alike = (original.shape, original.dtype) == (value.shape, value.dtype)
-        if not (is_alike and original.flags.writeable):
-            return value
-        original[...] = value
-    elif isinstance(original, dict):
-        original.clear()
-        for key, item in value.items():  # A Counter's `update` would add.
-            original[key] = item
-    elif isinstance(original, set):
-        original.clear()
-        original.update(value)
-    elif hasattr(original, "extend"):
-        original.clear()
-        original.extend(value)
-    else:
-        return value
-    return original
 
 
 def tensors_in(tree: Any) -> list[Tensor]:
