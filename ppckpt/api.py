@@ -147,10 +147,10 @@ def _job_to_save(
     from ppckpt.runtime import ranks
     from ppckpt.runtime.state import Job
 
-    job = Job(model, optimizer, extras, shards, ranks.current(), tracks_attributes=False)
+    job = Job(model, optimizer, extras, shards, ranks.current(), is_start=False)
     if job.ranks.world_size == 1 or shards or job.state().is_sharded:
         return job
-    return Job(model, optimizer, extras, None, ranks.ALONE, tracks_attributes=False)
+    return Job(model, optimizer, extras, None, ranks.ALONE, is_start=False)
 
 
 def _warn_of_unused_options(binding: Binding, job: Job, extras: Mapping[str, Any]) -> None:
@@ -228,7 +228,7 @@ def load_pretrained(
         pretrained_labels=pretrained_labels,
         qkv_groups=qkv_groups,
     )
-    state = Job(model, None, None, shards, ranks.current(), tracks_attributes=False).state()
+    state = Job(model, None, None, shards, ranks.current(), is_start=False).state()
     return pretrained.load(state, asked, one_or_several(allow), strict=strict)
 
 

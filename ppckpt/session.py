@@ -121,7 +121,7 @@ class Session:
             source = dataclasses.replace(source, checkpoints=None, auto_resume=True)
         with self._exclusive():
             if not (self._has_started or self.has_saved):  # A later start is a rollback.
-                job.take_originals()
+                job.retake_originals()
             self._has_started = True
             if self.settings.mirror_dir:
                 self._consult_mirror(job, source)

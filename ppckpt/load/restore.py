@@ -222,7 +222,8 @@ class Restore:
                 tuple(with_new_name(key, new_names) for key in path)
                 for path in self._in_place[name]
             ]
-            return functools.partial(extra.set_state_dict, in_place=originals.at(extra, paths))
+            in_place = originals.matching(extra, paths)
+            return functools.partial(extra.set_state_dict, in_place=in_place)
         if self._state.trains and (keys := extra.mutable_keys(saved)):
             listed = some_of([f"{name}[{key!r}]" for key in keys])
             self.plan.warnings.append(

@@ -197,15 +197,13 @@ class Baseline:
         else:
             # Others may hold the same container, as they did in the job that was saved.
             value = _changed(copy.deepcopy(self._copies().get(name)), change)
-            _assign(layer, name, _refilled_deeply(original, value))
+            _assign(layer, name, _refilled(original, value))
 
     def revert(self, layer: Any, name: str) -> None:
         """Give an attribute its baseline, if that could be kept."""
         copies, others = self._copies(), self._others
         if name in copies:
-            _assign(
-                layer, name, _refilled_deeply(self._originals()[name], copy.deepcopy(copies[name]))
-            )
+            _assign(layer, name, _refilled(self._originals()[name], copy.deepcopy(copies[name])))
         elif name in others.small_tensors:
             _assign(layer, name, others.small_tensors[name])
         elif name not in others.fingerprints and name not in others.tensor_forms:
@@ -313,8 +311,8 @@ def _changed(before: Any, change: Change) -> Any:
     return result
 
 
-def refilled(original: Any, value: Any) -> Any:
-    """Give a container or an array the items of `value`, and return it. If it cannot, `value`."""
+def refill_container(original: Any, value: Any) -> Any:
+    """Put the items of `value` into `original` and return it, or return `value` if it cannot."""
     if type(original) is not type(value) or original is value:
         return value
     if isinstance(original, np.ndarray):
@@ -337,13 +335,13 @@ def refilled(original: Any, value: Any) -> Any:
     return original
 
 
-def _refilled_deeply(original: Any, value: Any) -> Any:
-    """As `refilled`, and so for the values inside a dict."""
+def _refilled(original: Any, value: Any) -> Any:
+    """Refill an attribute's container, and those under the same keys if it is a dict."""
     if isinstance(original, dict) and type(original) is type(value):
         value = copy.copy(value)
         for key, item in value.items():
-            value[key] = _refilled_deeply(original.get(key), item)
-    return refilled(original, value)
+            value[key] = _refilled(original.get(key), item)
+    return refill_container(original, value)
 
 
 def _assign(layer: Any, name: str, value: Any) -> None:

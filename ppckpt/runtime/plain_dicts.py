@@ -5,7 +5,6 @@ list that the loop has since replaced may be someone else's, such as the data se
 records which values are still the originals: the objects that the job started with.
 """
 
-import copy
 import weakref
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping
@@ -13,13 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from ppckpt.runtime.attributes import refilled
+from ppckpt.runtime.attributes import refill_container
 from ppckpt.runtime.live import dygraph, is_paddle_tensor
-from ppckpt.tensors.trees import Path
+from ppckpt.tensors.trees import Path, children, is_branch, map_children, value_at
 
 IN_PLACE = "changed in place"  # In a rank's file: the paths of each dict's originals.
-
-_SEQUENCES = (list, tuple, deque)
 
 
 def loader_of(extra: Any) -> Any:
@@ -49,16 +46,14 @@ class PlainDict:
         """
         before = self.state_dict()
         if in_place is None:
-            # After `dict.fromkeys`, several keys have one object, which only one can keep.
-            once_each = {id(value): (path, value) for path, value in _dicts_and_tensors(before)}
-            in_place = dict(once_each.values())
-        _restored({**saved}, (), {**in_place, (): self.values}, before)
+            in_place = _one_path_each(_dicts_and_tensors(before))
+        _restore({**saved}, (), {**in_place, (): self.values}, before)
 
     def mutable_keys(self, saved: Mapping[Any, Any]) -> list[Any]:
         """The keys for which it matters whether `saved` is written in place or assigned."""
         now = self.state_dict()
-        found = (path for path, _ in _mutable_values(saved) if _is_mutable(_value_at(now, path)))
-        return list(dict.fromkeys(path[0] for path in found))
+        paths = [path for path, _ in _mutable_values(saved) if _is_mutable(value_at(now, path))]
+        return list(dict.fromkeys(path[0] for path in paths))
 
 
 class Originals:
@@ -68,59 +63,69 @@ class Originals:
         values = extra.state_dict()
         self._references = {path: _reference_to(value) for path, value in _mutable_values(values)}
         self._known_paths = set(self._references)
-        # `save_model` may be given a new dict each time, with new views of the same tensors. The
-        # first one keeps the originals alive, unless it might keep the model alive too.
-        self._first_dict = extra.values if len(values) == len(extra.values) else None
+        # `save_model` may be given a new dict each time, with new views of the same tensors, so
+        # the first dict must keep the originals alive. One with a Layer might keep the model too.
+        may_hold_model = any(map(is_stateful, extra.values.values()))
+        self._first_dict = None if may_hold_model else extra.values
 
     def still_in(self, extra: PlainDict) -> dict[Path, Any]:
-        """Those that the dict still has at the same path. The others are forgotten."""
+        """The originals that the dict still has at the same path. The others are forgotten."""
         values = extra.state_dict()
         found = {}
         for path, reference in self._references.items():
-            if _is_same_object(reference(), value := _value_at(values, path)):
+            original, value = reference(), value_at(values, path)
+            if original is not None and _is_same_object(original, value):
                 found[path] = value
         self._references = {path: self._references[path] for path in found}
         return found
 
     def record(self, extra: PlainDict) -> list[Path]:
-        """The paths that a save stores. New dicts and tensors join them, for a rollback."""
+        """The paths of the originals, for a save to store.
+
+        A dict or a tensor under a new key becomes an original, so that a rollback writes into it.
+        """
         for path, value in _dicts_and_tensors(extra.state_dict()):
             if path not in self._known_paths:
                 self._known_paths.add(path)
                 self._references[path] = _reference_to(value)
         return list(self.still_in(extra))
 
-    def at(self, extra: PlainDict, paths: Collection[Path]) -> dict[Path, Any]:
-        """Those of `still_in` that a checkpoint has recorded."""
+    def matching(self, extra: PlainDict, recorded: Collection[Path]) -> dict[Path, Any]:
+        """The originals that the dict still has, and that the saved job still had too."""
         found = self.still_in(extra)
-        return {path: found[path] for path in paths if path in found}
+        return {path: found[path] for path in recorded if path in found}
 
 
-def _restored(saved: Any, path: Path, in_place: Mapping[Path, Any], before: Any) -> Any:
-    """The object that belongs at `path`, with the saved contents. `before` is the whole dict."""
-    items = {key: _restored(item, (*path, key), in_place, before) for key, item in _items(saved)}
-    value = _with_items(saved, items)
+def _restore(saved: Any, path: Path, in_place: Mapping[Path, Any], before: Any) -> Any:
+    """Return the object that belongs at `path`, with the saved contents.
+
+    `before` is the whole dict as it was before the restore.
+    """
+    value = saved
+    if is_branch(saved):
+        value = map_children(saved, lambda key, x: _restore(x, (*path, key), in_place, before))
     if path in in_place:
-        return _refilled(in_place[path], value)
-    if is_paddle_tensor(value) and _can_copy_into(old := _value_at(before, path), value):
+        return _write_into(in_place[path], value)
+    if is_paddle_tensor(value) and _can_copy_into(old := value_at(before, path), value):
         with dygraph():  # A new tensor, on the old one's device.
-            return _refilled(old.detach().clone(), value)
+            return _write_into(old.detach().clone(), value)
     return value
 
 
-def _refilled(original: Any, value: Any) -> Any:
-    """As `refilled`, and also for a tensor, and for a dict with objects that load themselves."""
+def _write_into(original: Any, value: Any) -> Any:
+    """Give `original` the contents of `value` and return it, or return `value` if it cannot."""
     if _can_copy_into(original, value):
         with dygraph():
             original.copy_(value, True)
         return original
     if isinstance(original, MutableMapping) and isinstance(value, dict):
-        _update(original, value)
+        _set_plain_items(original, value)
         return original
-    return refilled(original, value)
+    return refill_container(original, value)
 
 
-def _update(live: MutableMapping[Any, Any], saved: dict[Any, Any]) -> None:
+def _set_plain_items(live: MutableMapping[Any, Any], saved: dict[Any, Any]) -> None:
+    """Give a dict the saved items in the saved order. Objects that load themselves stay."""
     for key in PlainDict(live).state_dict().keys() - saved.keys():
         del live[key]
     for key, value in saved.items():
@@ -130,10 +135,16 @@ def _update(live: MutableMapping[Any, Any], saved: dict[Any, Any]) -> None:
             live[key] = live.pop(key)
 
 
+def _one_path_each(found: Iterator[tuple[Path, Any]]) -> dict[Path, Any]:
+    """Keep each object's last path. After `dict.fromkeys`, several keys have the same object."""
+    by_object = {id(value): (path, value) for path, value in found}
+    return dict(by_object.values())
+
+
 def _is_same_object(original: Any, value: Any) -> bool:
     """Two views of the same memory count as one tensor."""
-    if original is None or original is value:
-        return original is not None
+    if original is value:
+        return True
     return _can_copy_into(original, value) and original.data_ptr() == value.data_ptr()
 
 
@@ -144,31 +155,14 @@ def _reference_to(value: Any) -> Callable[[], Any]:
     return lambda: value
 
 
-def _items(value: Any) -> Iterator[tuple[Any, Any]]:
-    if isinstance(value, dict):
-        yield from value.items()
-    elif type(value) in _SEQUENCES:
-        yield from enumerate(value)
-
-
-def _with_items(like: Any, items: dict[Any, Any]) -> Any:
-    """A container of the same kind with other `_items`. Any other value is returned as it is."""
-    if isinstance(like, dict):
-        rebuilt = copy.copy(like)
-        for key, value in items.items():
-            rebuilt[key] = value
-        return rebuilt
-    if type(like) is deque:
-        return deque(items.values(), like.maxlen)
-    return type(like)(items.values()) if type(like) in _SEQUENCES else like
-
-
 def _is_mutable(value: Any) -> bool:
     return isinstance(value, dict | list | deque | set | np.ndarray) or is_paddle_tensor(value)
 
 
 def _mutable_values(tree: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
-    for key, value in _items(tree):
+    if not is_branch(tree):
+        return
+    for key, value in children(tree):
         if _is_mutable(value):
             yield (*path, key), value
         yield from _mutable_values(value, (*path, key))
@@ -180,17 +174,6 @@ def _dicts_and_tensors(tree: dict[Any, Any], path: Path = ()) -> Iterator[tuple[
             yield (*path, key), value
         if isinstance(value, dict):
             yield from _dicts_and_tensors(value, (*path, key))
-
-
-def _value_at(tree: Any, path: Path) -> Any:
-    for key in path:
-        if isinstance(tree, dict):
-            tree = tree.get(key)
-        elif type(tree) in _SEQUENCES and isinstance(key, int) and key < len(tree):
-            tree = tree[key]
-        else:
-            return None
-    return tree
 
 
 def _can_copy_into(old: Any, new: Any) -> bool:

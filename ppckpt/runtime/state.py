@@ -55,9 +55,9 @@ class Job:
         shards: Mapping[str, Shard] | None,
         ranks: Ranks,
         *,
-        tracks_attributes: bool = True,
+        is_start: bool = True,
     ) -> None:
-        """With `tracks_attributes`, the job starts here: what changes from now on is training's.
+        """With `is_start`, training has not begun, so what changes from now on is its doing.
 
         That goes for the Layers' attributes, and for the `originals` of each plain dict.
         """
@@ -74,15 +74,18 @@ class Job:
         self._state: State | None = None
         self.originals: dict[str, Originals] = {}
         self._refresh()
-        if tracks_attributes:
-            self.take_originals()
+        if is_start:
+            self._take_originals()
             for _, given in self._objects:
                 if is_layer(root := unwrap(given)):
                     take_baselines(root)
 
-    def take_originals(self) -> None:
-        """Note which objects the plain dicts among the extras hold now, before training."""
+    def retake_originals(self) -> None:
+        """Count as originals also what was put into the plain dicts since this Job was made."""
         self._refresh()
+        self._take_originals()
+
+    def _take_originals(self) -> None:
         for name, extra in self.extras.items():
             if isinstance(extra, PlainDict):
                 self.originals[name] = Originals(extra)

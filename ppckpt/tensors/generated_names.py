@@ -133,7 +133,7 @@ def with_new_names(tree: Any, new_names: Mapping[str, str]) -> Any:
 
 
 def with_new_name(key: Any, new_names: Mapping[str, str]) -> Any:
-    """One key of `with_new_names`."""
+    """The key with the parameter's name at its start, if it has one, changed to the new one."""
     old_name = _leading_name(key, new_names, "_.@") if isinstance(key, str) else ""
     return new_names[old_name] + key.removeprefix(old_name) if old_name else key
 

@@ -169,12 +169,12 @@ class _Encoder:
             raise _RefusedError(f"it contains itself, or is nested over {limits.MAX_DEPTH} deep")
         elif not self.add_container(value, depth + 1):
             converted = self.convert(value) if self.convert else value
-            if converted is value and kind is defaultdict:
-                raise _RefusedError(
-                    f"a defaultdict's factory must be one of {', '.join(FACTORIES)}, since any "
-                    "other would run code when it is read back"
-                )
             if converted is value:
+                if kind is defaultdict:
+                    raise _RefusedError(
+                        f"a defaultdict's factory must be one of {', '.join(FACTORIES)}, since any "
+                        "other would run code when it is read back"
+                    )
                 name = f"{kind.__module__}.{kind.__qualname__}"
                 raise _RefusedError(f"reading a {name} back would run code")
             self.add(converted, depth)
