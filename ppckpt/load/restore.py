@@ -15,10 +15,10 @@ from ppckpt.load.weights import WeightsPlanner
 from ppckpt.runtime import generators, rates
 from ppckpt.runtime.live import is_paddle_tensor
 from ppckpt.runtime.parallel import shares, tensor_parallel
-from ppckpt.runtime.plain_dicts import IN_PLACE, PlainDict, loader_of
+from ppckpt.runtime.plain_dicts import IN_PLACE, SHARED, PlainDict, loader_of, share_again
 from ppckpt.runtime.state import COPIES, UNLISTED, State
 from ppckpt.tensors.generated_names import with_new_name, with_new_names
-from ppckpt.tensors.trees import leaves, materialize
+from ppckpt.tensors.trees import Path, leaves, materialize
 
 
 class Restore:
@@ -34,6 +34,8 @@ class Restore:
         self.contents = contents
         self.plan = Plan(contents.path)
         self._state, self._options = state, options
+        self._restored_dicts: dict[str, PlainDict] = {}
+        self._original_paths: set[Path] = set()  # Each begins with the extra's name.
         try:
             self._plan_all()
         except MismatchError:
@@ -102,6 +104,8 @@ class Restore:
         self._in_place = self._rank0.get(IN_PLACE, {}) | own.get(IN_PLACE, {})
         is_split_alike = state.splits_weights and not has_moved
         self._plan_extras(recorded, matched, () if is_split_alike else contents.split_extras())
+        if shared := (own or self._rank0).get(SHARED):
+            self._plan_shared_objects(shared, matched.new_names(state))
 
     def _saved_attributes(
         self, own: dict[str, Any], saved_ranks: int, saved_degrees: dict[str, int]
@@ -218,11 +222,10 @@ class Restore:
         """The call that writes in place those values that the saved job had changed in place."""
         originals = self._state.originals.get(name)
         if originals and name in self._in_place:
-            paths = [
-                tuple(with_new_name(key, new_names) for key in path)
-                for path in self._in_place[name]
-            ]
+            paths = [_renamed(path, new_names) for path in self._in_place[name]]
             in_place = originals.matching(extra, paths)
+            self._restored_dicts[name] = extra
+            self._original_paths |= {(name, *path) for path in in_place}
             return functools.partial(extra.set_state_dict, in_place=in_place)
         if self._state.trains and (keys := extra.mutable_keys(saved)):
             listed = some_of([f"{name}[{key!r}]" for key in keys])
@@ -234,6 +237,12 @@ class Restore:
             )
         return extra.set_state_dict
 
+    def _plan_shared_objects(self, shared: list[list[Path]], new_names: dict[str, str]) -> None:
+        groups = [[(path[0], *_renamed(path[1:], new_names)) for path in paths] for paths in shared]
+        self.plan.actions.append(
+            functools.partial(share_again, self._restored_dicts, groups, self._original_paths)
+        )
+
     def _warn_of_unused_extras(self, saved: Collection[str]) -> None:
         state = self._state
         optimizers = [each.extra for each in state.optimizers]
@@ -243,6 +252,10 @@ class Restore:
                 f"{self.plan.path} also holds {some_of(unused)}, which is not restored. To "
                 "restore it, pass it through `extras`."
             )
+
+
+def _renamed(path: Path, new_names: dict[str, str]) -> Path:
+    return tuple(with_new_name(key, new_names) for key in path)
 
 
 def _has_paddle_tensors(tree: Any) -> bool:

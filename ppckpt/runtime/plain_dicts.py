@@ -2,11 +2,12 @@
 
 The loop may have a second name for a list in the dict, so a resume must refill that list. But a
 list that the loop has since replaced may be someone else's, such as the data set's. So a save
-records which values are still the originals: the objects that the job started with.
+records which values are still the originals: the objects that the job started with. It also
+records which paths lead to one object, since the file holds a copy for each.
 """
 
 import weakref
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping
 from typing import Any
 
@@ -17,6 +18,7 @@ from ppckpt.runtime.live import dygraph, is_paddle_tensor
 from ppckpt.tensors.trees import Path, children, is_branch, map_children, value_at
 
 IN_PLACE = "changed in place"  # In a rank's file: the paths of each dict's originals.
+SHARED = "shared objects"  # In a rank's file: the result of `shared_paths`.
 
 
 def loader_of(extra: Any) -> Any:
@@ -94,6 +96,47 @@ class Originals:
         """The originals that the dict still has, and that the saved job still had too."""
         found = self.still_in(extra)
         return {path: found[path] for path in recorded if path in found}
+
+
+def shared_paths(dicts: Mapping[str, PlainDict]) -> list[list[Path]]:
+    """The paths of each mutable object that has several. A path begins with the extra's name."""
+    by_object = defaultdict(list)
+    for name, extra in dicts.items():
+        for path, value in _mutable_values(extra.state_dict(), (name,)):
+            by_object[id(value)].append(path)
+    return [paths for paths in by_object.values() if len(paths) > 1]
+
+
+def share_again(
+    dicts: Mapping[str, PlainDict], shared: list[list[Path]], in_place: Collection[Path]
+) -> None:
+    """Make each group of paths in the restored dicts lead to one object again.
+
+    That is the original, if the group has one. `in_place` has the paths of the originals.
+    """
+    trees = {name: extra.state_dict() for name, extra in dicts.items()}
+    for group in shared:
+        paths = [path for path in group if _is_mutable(value_at(trees, path))]
+        originals = [path for path in paths if path in in_place]
+        for path in paths:
+            if path not in in_place:
+                _set_at(trees, path, value_at(trees, (originals or paths)[0]))
+    for name, extra in dicts.items():
+        _set_plain_items(extra.values, trees[name])
+
+
+def _set_at(tree: Any, path: Path, value: Any) -> Any:
+    """Return the tree with `value` at `path`. Only a tuple is rebuilt, and not changed in place."""
+    if not path:
+        return value
+    key = path[0]
+    child = _set_at(tree[key], path[1:], value)
+    if child is tree[key]:
+        return tree
+    if isinstance(tree, tuple):
+        return (*tree[:key], child, *tree[key + 1 :])
+    tree[key] = child
+    return tree
 
 
 def _restore(saved: Any, path: Path, in_place: Mapping[Path, Any], before: Any) -> Any:

@@ -15,7 +15,7 @@ from ppckpt.projects.project import Project
 from ppckpt.runtime import audit, generators, rates
 from ppckpt.runtime.live import LiveTensor, is_paddle_tensor, plain_value
 from ppckpt.runtime.parallel import shares, tensor_parallel
-from ppckpt.runtime.plain_dicts import IN_PLACE, PlainDict
+from ppckpt.runtime.plain_dicts import IN_PLACE, SHARED, PlainDict, shared_paths
 from ppckpt.runtime.state import State, display_key, parameter_key
 from ppckpt.save.attributes import AttributesCapture
 from ppckpt.save.draft import Draft, Frozen, Member, SavedAs, list_of
@@ -24,7 +24,7 @@ from ppckpt.save.own_pieces import OwnPieces
 from ppckpt.save.replicas import ReplicaSampler
 from ppckpt.tensors import Tensor
 from ppckpt.tensors.pieces import TensorKey, describe_key
-from ppckpt.tensors.trees import Path, leaves
+from ppckpt.tensors.trees import leaves
 from ppckpt.weights.record import IN_RANK_FILE
 
 
@@ -142,8 +142,7 @@ class Capture:
             "generators": generators.capture(),
             "shards": self._pieces.tensors,
         }
-        if in_place := self._changed_in_place():
-            rank_state[IN_PLACE] = in_place
+        rank_state |= self._plain_dict_records()
         if tracker := tensor_parallel.capture_tracker():
             rank_state["tracker"] = tracker
         is_fused = any(x.buffer for each in state.optimizers for x in each.trained.values())
@@ -164,14 +163,18 @@ class Capture:
                 stored[name] = with_tagged_tensors(value)
         return stored
 
-    def _changed_in_place(self) -> dict[str, list[Path]]:
-        """For each plain dict, the paths of the values that the loop has not replaced."""
-        state = self.state
-        return {
-            name: state.originals[name].record(extra)
-            for name, extra in state.extras.items()
-            if isinstance(extra, PlainDict) and name in state.originals
+    def _plain_dict_records(self) -> dict[str, Any]:
+        """Which values of the plain dicts the loop has not replaced, and which are one object."""
+        originals = self.state.originals
+        dicts = {
+            name: extra
+            for name, extra in self.state.extras.items()
+            if isinstance(extra, PlainDict) and name in originals
         }
+        if not dicts:
+            return {}
+        in_place = {name: originals[name].record(extra) for name, extra in dicts.items()}
+        return {IN_PLACE: in_place, SHARED: shared_paths(dicts)}
 
     def _split_extras(self, stored: dict[str, Any]) -> list[str]:
         """The extras whose tensors may be split as this rank's weights are."""

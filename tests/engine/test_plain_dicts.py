@@ -237,3 +237,69 @@ def test_a_value_that_the_loop_replaces_is_freed(tmp_path, zeros):
     with Checkpointer(tmp_path, *Rig().parts, extras={"average": average}):
         average["weight"] = zeros([2])
         assert first() is None
+
+
+def add_one(value):
+    if isinstance(value, dict | list):
+        value[0] += 1
+    elif isinstance(value, np.ndarray):
+        value += 1
+    else:
+        value.add_(paddle.ones_like(value))
+
+
+@pytest.mark.parametrize("entry", ENTRIES.values(), ids=ENTRIES)
+def test_one_object_that_the_loop_put_in_several_places_stays_one(job, entry):
+    for _ in range(3):
+        log, other = {}, {}
+
+        def work(log=log, other=other):
+            if not log:
+                log.update(current=entry(0), alike=entry(1))
+                log["history"] = [("first", log["current"])]
+                other["last"] = log["current"]
+            add_one(log["current"])
+
+        job({"log": log, "other": other}, work)
+    found = [log["current"], log["history"][0][1], other["last"], log["alike"]]
+    assert [int(each[0]) for each in found] == [3, 3, 3, 1]
+
+
+@pytest.mark.parametrize("entry", ENTRIES.values(), ids=ENTRIES)
+def test_a_key_that_the_loop_pointed_at_an_original_points_at_it_again(job, entry):
+    for _ in range(3):
+        total = entry(0)
+        log = {"current": None, "phases": {"train": total}}
+
+        def work(log=log):
+            if log["current"] is None:
+                log["current"] = log["phases"]["train"]
+            add_one(log["current"])
+
+        job({"log": log}, work)
+    assert int(total[0]) == 3
+    assert log["current"] is log["phases"]["train"] is total
+
+
+def test_a_rollback_joins_and_parts_keys_as_they_were_at_the_save(tmp_path):
+    log = {}
+    with Checkpointer(tmp_path, *Rig().parts, extras={"log": log}) as checkpointer:
+        log["a"] = log["b"] = [1]
+        log["c"] = [2]
+        checkpointer.save(step=1)
+        log["b"] = log["c"]
+        checkpointer.restore()
+    log["a"].append(3)
+    assert log == {"a": [1, 3], "b": [1, 3], "c": [2]}
+
+
+def test_a_shared_object_is_left_out_of_a_dict_that_is_not_restored(tmp_path):
+    first, second = {}, {}
+
+    def share():
+        first["x"] = second["y"] = second["z"] = [1]
+
+    through_a_checkpointer(tmp_path, {"first": first, "second": second}, share)
+    resumed = {}
+    through_a_checkpointer(tmp_path, {"second": resumed}, lambda: resumed["y"].append(2))
+    assert resumed == {"y": [1, 2], "z": [1, 2]}
