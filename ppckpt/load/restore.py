@@ -101,7 +101,7 @@ class Restore:
         plan_attributes(state, self._saved_attributes(own, saved_ranks, saved_degrees), self.plan)
 
         recorded = self._rank0.get("extras", {}) | own.get("extras", {})
-        self._in_place = self._rank0.get(IN_PLACE, {}) | own.get(IN_PLACE, {})
+        self._recorded_originals = self._rank0.get(IN_PLACE, {}) | own.get(IN_PLACE, {})
         is_split_alike = state.splits_weights and not has_moved
         self._plan_extras(recorded, matched, () if is_split_alike else contents.split_extras())
         if shared := (own or self._rank0).get(SHARED):
@@ -221,8 +221,8 @@ class Restore:
     ) -> Callable[[Any], None]:
         """The call that writes in place those values that the saved job had changed in place."""
         originals = self._state.originals.get(name)
-        if originals and name in self._in_place:
-            paths = [_renamed(path, new_names) for path in self._in_place[name]]
+        if originals and name in self._recorded_originals:
+            paths = [_renamed(path, new_names) for path in self._recorded_originals[name]]
             in_place = originals.matching(extra, paths)
             self._restored_dicts[name] = extra
             self._original_paths |= {(name, *path) for path in in_place}

@@ -26,6 +26,7 @@ from ppckpt.runtime.fingerprints import (
     is_storable,
 )
 from ppckpt.runtime.live import is_paddle_tensor
+from ppckpt.tensors.trees import map_children
 
 with paddle.utils.unique_name.guard():  # The job's next Layer must get the name that it would have.
     PADDLES_ATTRIBUTES = frozenset(vars(paddle.nn.Layer()))
@@ -338,9 +339,7 @@ def refill_container(original: Any, value: Any) -> Any:
 def _refilled(original: Any, value: Any) -> Any:
     """Refill an attribute's container, and those under the same keys if it is a dict."""
     if isinstance(original, dict) and type(original) is type(value):
-        value = copy.copy(value)
-        for key, item in value.items():
-            value[key] = _refilled(original.get(key), item)
+        value = map_children(value, lambda key, item: _refilled(original.get(key), item))
     return refill_container(original, value)
 
 

@@ -18,7 +18,7 @@ from ppckpt.runtime.live import dygraph, is_paddle_tensor
 from ppckpt.tensors.trees import Path, children, is_branch, map_children, value_at
 
 IN_PLACE = "changed in place"  # In a rank's file: the paths of each dict's originals.
-SHARED = "shared objects"  # In a rank's file: the result of `shared_paths`.
+SHARED = "shared objects"  # In a rank's file: the paths of each object that has several.
 
 
 def loader_of(extra: Any) -> Any:
@@ -108,25 +108,28 @@ def shared_paths(dicts: Mapping[str, PlainDict]) -> list[list[Path]]:
 
 
 def share_again(
-    dicts: Mapping[str, PlainDict], shared: list[list[Path]], in_place: Collection[Path]
+    dicts: Mapping[str, PlainDict], shared: list[list[Path]], original_paths: Collection[Path]
 ) -> None:
     """Make each group of paths in the restored dicts lead to one object again.
 
-    That is the original, if the group has one. `in_place` has the paths of the originals.
+    That is the group's original if it has one, and otherwise the object at its first path.
     """
     trees = {name: extra.state_dict() for name, extra in dicts.items()}
     for group in shared:
         paths = [path for path in group if _is_mutable(value_at(trees, path))]
-        originals = [path for path in paths if path in in_place]
+        if not paths:  # Its dicts were not restored.
+            continue
+        kept_path = next((path for path in paths if path in original_paths), paths[0])
+        kept = value_at(trees, kept_path)
         for path in paths:
-            if path not in in_place:
-                _set_at(trees, path, value_at(trees, (originals or paths)[0]))
+            if path not in original_paths:
+                _set_at(trees, path, kept)
     for name, extra in dicts.items():
         _set_plain_items(extra.values, trees[name])
 
 
 def _set_at(tree: Any, path: Path, value: Any) -> Any:
-    """Return the tree with `value` at `path`. Only a tuple is rebuilt, and not changed in place."""
+    """Put `value` at `path` and return the tree. A tuple on the way is replaced by a new one."""
     if not path:
         return value
     key = path[0]
